@@ -4,6 +4,7 @@ from typing import Annotated
 
 from fastapi import Depends, Path, Query, Request
 
+from supervisor.api.caller import Caller
 from supervisor.api.job_index import JobIndex
 from supervisor.daemon.context import Context
 from supervisor.daemon.operations import commands
@@ -33,6 +34,14 @@ async def _index(request: Request) -> JobIndex:
 
 
 TheIndex = Annotated[JobIndex, Depends(_index)]
+
+
+async def _caller(request: Request) -> Caller:
+    caller: Caller = request.state.caller  # set by the gate
+    return caller
+
+
+TheCaller = Annotated[Caller, Depends(_caller)]
 
 
 def _target(

@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse
 from starlette.status import WS_1008_POLICY_VIOLATION
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from supervisor.api.caller import ADMIN
 from supervisor.files.archive import MAX_ARCHIVE_BYTES
 
 MAX_BODY_BYTES = 4 * 1024 * 1024
@@ -56,6 +57,8 @@ class Gate:
             cause = "the token is wrong" if "authorization" in headers else "this needs a token"
             message = f"{cause}; set SPOT_TOKEN to the daemon's `token`, or to its api.token"
             return _refuse(401, message, {"WWW-Authenticate": "Bearer"})
+        if trusted:
+            scope.setdefault("state", {})["caller"] = ADMIN
         if path != "/healthz" and not self._allowances[trusted].take():
             return _refuse(429, "over api_requests_per_second; slow down", {"Retry-After": "1"})
         # The server holds a body to its stated length, so the limit needs no counting.
