@@ -7,7 +7,6 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, PlainSerialize
 from supervisor.core.spec import Market
 from supervisor.core.state import End, State
 from supervisor.files.fields import text
-from supervisor.files.job import MAX_TEXT_BYTES, JobFile
 from supervisor.times import rfc3339
 
 T = TypeVar("T")
@@ -23,25 +22,6 @@ ShortText = Annotated[str, Field(min_length=1, max_length=1000), text(4000)]
 
 class Request(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-
-class PlanRequest(Request):
-    job: JobFile
-
-
-class SubmitRequest(PlanRequest):
-    secrets: dict[ShortText, Annotated[str, text(MAX_TEXT_BYTES)]] = Field({}, repr=False)
-    workdir_archive: Sha256 | None = None
-    mount_archives: dict[str, Sha256] = {}  # by the path on the machine
-
-
-class ResumeRequest(Request):
-    budget: float | None = Field(None, gt=0, le=1e9)
-
-
-class EvictRequest(Request):
-    notice_s: float | None = Field(None, ge=0, le=86400)  # default: the pool's own
-    node: int = Field(0, ge=0, le=100_000)
 
 
 class CapacityRequest(Request):
@@ -63,12 +43,6 @@ class Page(BaseModel, Generic[T]):
     items: list[T]
     cursor: str  # pass it back for what follows
     more: bool
-
-
-class Submitted(BaseModel):
-    id: str  # of the group, for a sweep or an array
-    job_count: int
-    warnings: list[str]
 
 
 class Accepted(BaseModel):
@@ -238,6 +212,7 @@ class CostView(BaseModel):
     restoring_s: float
     useful_s: float
     lost_s: float
+    checkpointing_s: float
 
 
 class CostPage(Page[CostView]):

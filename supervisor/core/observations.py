@@ -2,10 +2,10 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from supervisor.core.machines.pools import Cause, PoolOffer, Scope
-from supervisor.core.spec import Market
+from supervisor.core.spec import Market, Spec
 from supervisor.core.state import Checkpoint, Exit, Startup
 
 
@@ -75,6 +75,7 @@ class Reported(_Tagged, frozen=True, kw_only=True):
     started_at: float | None = None
     exit: Exit | None = None
     commit: Checkpoint | None = None
+    metrics: dict[str, float] = {}
     troubles: dict[str, str] = {}
     notes: tuple[tuple[int, str, str], ...] = ()  # number, kind, message
 
@@ -115,6 +116,33 @@ class Cancel(_Tagged, frozen=True):
 class Resume(_Tagged, frozen=True, kw_only=True):
     budget: float | None = None
     ended_at: float | None = None  # the ending that it undoes, lest a late one undo the next too
+    at: Checkpoint | None = None  # to go back to
+
+
+class Revise(_Tagged, frozen=True, kw_only=True):
+    """New code and settings, whose task is already stored."""
+
+    version: int
+    spec: Spec
+
+
+class Amend(_Tagged, frozen=True, kw_only=True):
+    """Changes to a job's policy, which need no new machine. The fields are `Spec`'s."""
+
+    deadline_at: float | UnsetType = UNSET
+    work_s: float | UnsetType = UNSET
+    budget: float | UnsetType = UNSET
+    on_demand_after_s: float | UnsetType | None = UNSET
+    priority: int | UnsetType = UNSET
+
+
+class Visit(_Tagged, frozen=True, kw_only=True):
+    """Someone wants to enter a machine, whose agent must be reachable until then."""
+
+    instance: str
+    kind: str  # of the event
+    message: str
+    until: float
 
 
 class Remove(_Tagged, frozen=True):
@@ -154,6 +182,9 @@ Observation = (
     | ClockSetBack
     | Cancel
     | Resume
+    | Revise
+    | Amend
+    | Visit
     | Remove
     | Drill
     | Grant

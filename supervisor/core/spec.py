@@ -28,6 +28,10 @@ class Spec(Struct, frozen=True, kw_only=True):
     timezone: str = "UTC"
     group: str | None = None  # the sweep or array it belongs to
     group_index: int = 0
+    priority: int = 0
+    after: tuple[str, ...] = ()  # the jobs and groups that must have succeeded
+    max_runtime_s: float | None = None
+    keep_failed_s: float = 0
 
 
 class Timeouts(Struct, frozen=True, kw_only=True):

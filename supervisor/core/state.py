@@ -9,6 +9,7 @@ from supervisor.core.instance_states import STATES, InstanceState, Trigger, next
 from supervisor.core.machines.pools import PoolOffer, Refusal
 from supervisor.core.spec import Market, Spec
 
+ADMIN = "admin"  # owns what was submitted through the socket or with the deployment's token
 HISTORY_KEPT = 500
 MAX_INSTANCE_NUMBER = 999_999_999
 
@@ -26,6 +27,7 @@ End = Literal[
     "moved",
     "cancelled",
     "budget",
+    "timed_out",  # by `max_runtime`
 ]
 
 
@@ -56,6 +58,7 @@ class Instance(Struct, kw_only=True, omit_defaults=True):
     state: InstanceState  # changed only by `apply`
     offer: PoolOffer
     market: Market
+    version: int = 1  # of the job, when it was requested
     requested_at: float
     launched_at: float | None = None
     confirmed_at: float | None = None  # when we learned that it exists
@@ -71,6 +74,7 @@ class Instance(Struct, kw_only=True, omit_defaults=True):
     startup: Startup | None = None  # until an attempt has run here
     has_run: bool = False
     troubles: dict[str, str] = {}
+    visited_until: float | None = None
 
     advised: bool = False  # the cloud thinks an eviction likely
     dies_at: float | None = None  # by its notice, or because its agent is removing it
@@ -151,8 +155,16 @@ class Checkpoint(Struct, frozen=True, kw_only=True, omit_defaults=True):
     progress: float | None = None
 
 
+class Rewind(Struct, frozen=True, kw_only=True):
+    """The user went back to a checkpoint. What earlier attempts stored after it does not count."""
+
+    to: tuple[int, int]  # (attempt, sequence)
+    first_attempt: int  # to run after going back
+
+
 class Attempt(Struct, kw_only=True, omit_defaults=True):
     number: int
+    version: int = 1
     members: tuple[str, ...]
     addresses: tuple[str, ...]
     pool: str
@@ -165,6 +177,7 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     work_before_s: float = 0  # held by the checkpoint it resumed from
     progress_before: float | None = None  # and the job's own figure there
     kept_until: float | None = None  # its work after this time is in no checkpoint
+    checkpointing_s: float = 0  # spent on the save that it was asked for
     exits: dict[str, Exit] = {}
     stop: Stop | None = None
     stop_cause: End | None = None
@@ -188,7 +201,9 @@ class Orders(Struct, frozen=True, kw_only=True, omit_defaults=True):
     last_try: bool = False
     after_early_crash: Literal["retry", "resume"] | None = None
     checkpoint: tuple[int, int] | None = None  # the newest when the attempt was assigned
+    rewind: Rewind | None = None
     dismissed: tuple[str, ...] = ()
+    visits: tuple[tuple[str, float], ...] = ()
     drills: tuple[tuple[str, float], ...] = ()
     stop_by: float | None = None
 
@@ -251,12 +266,15 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     name: str
     spec: Spec
     submitted_at: float
+    owner: str = ADMIN
+    version: int = 1  # of its code and settings
     admitted: bool = True  # a member of a group waits for its turn
     grant_number: int = 0  # of the newest grant or revocation that it has been told
     begun: bool = False  # has launched since it was submitted or resumed
     outcome: Outcome | None = None
     failure: Literal["job_failed", "restore_failed", "budget_exhausted"] | None = None
     ended_at: float | None = None
+    machines_kept_until: float | None = None  # after a crash, by `keep_failed`
     removed: bool = False
     reason: str = ""
 
@@ -266,6 +284,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     attempt: Attempt | None = None  # the one that has not ended
     past_attempts: tuple[Attempt, ...] = ()
     checkpoint: Checkpoint | None = None
+    rewind: Rewind | None = None  # the latest
+    metrics: dict[str, float] = {}  # as of the last report that was urgent for another reason
     work_kept_s: float = 0  # up to the checkpoint that the job builds on, by time and stated speed
     progress_kept: float | None = None  # and the job's own figure there
     paces: dict[str, Pace] = {}  # by hardware, of the attempts that have ended
@@ -294,6 +314,7 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     phase_since: float = 0
     phase_totals_s: dict[Phase, float] = {}
     lost_s: float = 0  # of the time spent running
+    checkpointing_s: float = 0  # the part of `lost_s` that went on saves on request
 
     @property
     def state(self) -> State:
@@ -308,6 +329,11 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     @property
     def attempts(self) -> tuple[Attempt, ...]:
         return (*self.past_attempts, self.attempt) if self.attempt else self.past_attempts
+
+    @property
+    def is_updating(self) -> bool:
+        """Its attempt runs an older version."""
+        return self.attempt is not None and self.attempt.version < self.version
 
     @property
     def has_enough_machines(self) -> bool:

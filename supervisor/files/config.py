@@ -32,6 +32,7 @@ from supervisor.files.fields import (
     shaped,
     text,
 )
+from supervisor.files.limits import Limits
 from supervisor.files.reader import MAX_CHARACTERS, Document, Location, read_document
 from supervisor.files.validation import Conflict, validate
 
@@ -180,6 +181,7 @@ class Config(Section):
     api_requests_per_second: Rate = 200
     providers: Providers = Field(default_factory=lambda: Providers.model_validate({"local": {}}))
     alerts: Annotated[tuple[TargetSettings, ...], BeforeValidator(one_or_many)] = ()
+    limits: Limits = Limits()
     timing: TimingSection = TimingSection()
 
     @field_validator("providers", mode="before")

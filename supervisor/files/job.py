@@ -5,7 +5,7 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
@@ -22,13 +22,22 @@ from pydantic import (
 )
 
 from supervisor.files.errors import FileError, shown
-from supervisor.files.fields import BUCKET_SCHEMES, Section, check_text, one_or_many, text, typed_as
+from supervisor.files.fields import (
+    BUCKET_SCHEMES,
+    Section,
+    check_text,
+    one_or_many,
+    shaped,
+    text,
+    typed_as,
+)
 from supervisor.files.job_sections import (
     Checkpoint,
     Container,
     EnvName,
     Nodes,
     Policy,
+    RankBy,
     Resources,
 )
 from supervisor.files.reader import MAX_FILE_BYTES, Document, read_document
@@ -48,6 +57,18 @@ _UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\ud
 def is_url(source: str) -> bool:
     """Whether a source of `file_mounts` is in a bucket, and not on the submitter's disk."""
     return bool(re.match("[A-Za-z][A-Za-z0-9+.-]*://", source))
+
+
+class JobSource(NamedTuple):
+    job: str  # an id or a name
+    part: Literal["output", "checkpoint"]
+
+
+def job_source(source: str) -> JobSource | None:
+    """What a `job://` source of `file_mounts` names."""
+    if match := re.fullmatch("job://(.+)/(output|checkpoint)/?", source):
+        return JobSource(_name(match[1]), "output" if match[2] == "output" else "checkpoint")
+    return None
 
 
 def _name(value: str) -> str:
@@ -105,6 +126,14 @@ def _cache_paths(value: Any, read_paths: ValidatorFunctionWrapHandler) -> Any:
 
 
 def _mount_source(value: str) -> str:
+    if value.lower().startswith("job:/"):
+        if not job_source(value):
+            raise ValueError("should be job://JOB/output or job://JOB/checkpoint")
+        return value
+    return check_source(value)
+
+
+def check_source(value: str) -> str:
     if is_url(value) and not re.match(rf"({'|'.join(BUCKET_SCHEMES)})://[^/\s]", value):
         raise ValueError("should be a local path, or a bucket's s3://, gs:// or az:// address")
     if re.match("az://[^/]*@", value) and not re.match(r"az://[^/@]+@[a-z0-9]{3,24}(/|$)", value):
@@ -116,6 +145,10 @@ def _write_nodes(nodes: Nodes) -> int | dict[str, int]:
     return nodes.max if nodes.min == nodes.max else {"min": nodes.min, "max": nodes.max}
 
 
+Name = Annotated[str, AfterValidator(_name), typed_as("string", "number")]
+LabelName = Annotated[
+    str, shaped(r"\w[\w./-]{0,62}", "a label's name: up to 63 letters, digits and . / - _")
+]
 Script = Annotated[str, text(MAX_TEXT_BYTES)]
 PathText = Annotated[str, text(4096), AfterValidator(_not_blank)]
 if TYPE_CHECKING:
@@ -147,8 +180,19 @@ class Member(NamedTuple):
 class JobFile(Section):
     """A job for spot-supervisor. Only `run` is required."""
 
-    name: Annotated[str, AfterValidator(_name), typed_as("string", "number")] = "job"
+    name: Name = "job"
     """Any printable text. Default: the file's name, or its folder's if the file is job.yaml."""
+    labels: dict[LabelName, Annotated[Name, typed_as("string", "number", "boolean")]] = Field(
+        default={}, max_length=32
+    )
+    """Name: value. `status`, `cost` and the dashboard filter and total by them."""
+    after: Annotated[
+        tuple[Name, ...],
+        Field(max_length=100),
+        BeforeValidator(one_or_many),
+        typed_as("string", {"type": "array", "items": {"type": ["string", "number"]}}),
+    ] = ()
+    """Jobs, sweeps or arrays that must have succeeded before this one starts, by id or name."""
     workdir: PathText | None = None
     """A folder to upload and run in, relative to this file. Honours .gitignore."""
     setup: Script | None = None
@@ -168,7 +212,7 @@ class JobFile(Section):
         Annotated[PathText, AfterValidator(_mount_path)],
         Annotated[PathText, AfterValidator(_mount_source)],
     ] = Field(default={}, max_length=100)
-    """Path on the machine: a local path or bucket address to copy there before `setup`."""
+    """Path on the machine: a local path, a bucket address or job://JOB/output to copy there."""
     cache: CachePaths = ()
     """Folders to store after `setup`, and restore before it on later machines. Or false."""
     container: Container | None = None
@@ -187,6 +231,8 @@ class JobFile(Section):
     """How many members of a sweep or array run at once. Default: all."""
     on_demand_members: int = Field(default=0, ge=0, le=MAX_MEMBERS)
     """How many of the running members stay on on-demand, for a guaranteed pace."""
+    rank_by: RankBy | None = None
+    """The metric that orders the members of a sweep or array."""
     resources: Resources = Resources()
     checkpoint: Checkpoint = Checkpoint()
     policy: Policy = Field(default=Policy(), validate_default=True)
@@ -199,6 +245,11 @@ class JobFile(Section):
         if "market" in policy.model_fields_set and policy.market == "spot":
             raise Conflict(("market",), "spot cannot go with resources.reservation; remove one")
         return policy.model_copy(update={"market": "on-demand"})
+
+    def job_mounts(self) -> dict[str, JobSource]:
+        """By the path on the machine."""
+        sources = {path: job_source(source) for path, source in self.file_mounts.items()}
+        return {path: source for path, source in sources.items() if source}
 
     def member_count(self) -> int:
         return self.array or math.prod(len(values) for values in self.sweep.values())
@@ -226,9 +277,15 @@ class JobFile(Section):
                 ("array" if self.array else "sweep",),
                 f"makes {count:,} jobs, over the limit of {MAX_MEMBERS:,}; split it up",
             )
-        for key in ("max_parallel", "on_demand_members"):
-            if getattr(self, key) and not (self.sweep or self.array):
-                raise Conflict((key,), "applies to a sweep or array only; add one, or remove it")
+        for_groups = {
+            ("max_parallel",): self.max_parallel,
+            ("on_demand_members",): self.on_demand_members,
+            ("rank_by",): self.rank_by,
+            ("policy", "page_after_failures"): self.policy.page_after_failures,
+        }
+        for key, value in for_groups.items():
+            if value and not (self.sweep or self.array):
+                raise Conflict(key, "applies to a sweep or array only; add one, or remove it")
         if self.on_demand_members > (at_once := min(count, self.max_parallel or count)):
             raise Conflict(("on_demand_members",), f"is more than the {at_once} that run at once")
         return self
@@ -279,9 +336,27 @@ class JobFile(Section):
         return self
 
 
-def load_job(path: Path | str, env_overrides: Mapping[str, str] | None = None) -> JobFile:
-    """Read a job file. Its `workdir` and local mounts come back absolute, and exist."""
-    return _job_of(read_document(Path(path)), env_overrides)
+def load_job(
+    path: Path | str,
+    env_overrides: Mapping[str, str] | None = None,
+    *,
+    name: str | None = None,
+    labels: Mapping[str, str] | None = None,
+    after: Sequence[str] = (),
+) -> JobFile:
+    """Read a job file. Its `workdir` and local mounts come back absolute, and exist.
+
+    `name` replaces the file's. `labels` and `after` are added to its own.
+    """
+    document = read_document(Path(path))
+    data = document.data
+    if name is not None:
+        data["name"] = name
+    if labels and isinstance(own := data.get("labels") or {}, dict):
+        data["labels"] = {**own, **labels}
+    if after:
+        data["after"] = [*one_or_many(data.get("after") or []), *after]
+    return _job_of(document, env_overrides)
 
 
 def check_job(path: Path | str, env_overrides: Mapping[str, str]) -> tuple[JobFile, list[str]]:

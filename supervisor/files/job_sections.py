@@ -162,6 +162,12 @@ def _timezone(value: str) -> str:
     return value
 
 
+def _at_most_a_day(value: timedelta) -> timedelta:
+    if value > timedelta(days=1):
+        raise ValueError("should be at most 24h, since the machines bill while they are held")
+    return value
+
+
 EnvName = Annotated[
     str,
     shaped(r"[A-Za-z_][A-Za-z0-9_]{0,127}", "a variable's name: letters, digits and '_'"),
@@ -174,6 +180,7 @@ MachineImage = Annotated[
 Dollars = Annotated[
     float, Field(gt=0, le=1e9), BeforeValidator(_dollars), typed_as("number", "string")
 ]
+Priority = Annotated[int, Field(ge=-1_000_000, le=1_000_000)]
 NodeCount = Annotated[int, Field(ge=1, le=MAX_NODES)]
 
 
@@ -234,6 +241,15 @@ class Container(Section):
         if (self.username is None) != (self.password_secret is None):
             raise ValueError("a login needs both username and password_secret")
         return self
+
+
+class RankBy(Section):
+    """How the members of a sweep or array are ordered."""
+
+    metric: Annotated[str, Field(min_length=1), text(200)]
+    """A name that the job writes to SPOT_METRICS_FILE. Its latest value counts."""
+    goal: Annotated[Literal["min", "max"], BeforeValidator(_lower)]
+    """Whether the lowest or the highest is best."""
 
 
 class Resources(Section):
@@ -405,6 +421,23 @@ class Policy(Section):
     """When the job may start, such as `[Mon-Fri 19:00-07:00, Sat-Sun]`. Default: at any time."""
     timezone: Annotated[str, text(64), AfterValidator(_timezone)] = "UTC"
     """The time zone of `start_window`, such as Europe/Berlin."""
+    priority: Priority = 0
+    """Higher goes first when a limit or a quota holds jobs back."""
+    stall_after: Annotated[PositiveDuration | None, OrNever] = None
+    """With no output, checkpoint or progress for this long, the job has crashed."""
+    max_runtime: Annotated[PositiveDuration | None, OrNever] = None
+    """Save and stop after this much running, all attempts together."""
+    keep_failed: Annotated[Duration, AfterValidator(_at_most_a_day)] = timedelta()
+    """Hold the machines for this long after a crash that ends the job, for a look. They bill."""
+    notify: Annotated[
+        tuple[Annotated[Literal["succeeded", "failed"], BeforeValidator(_lower)], ...],
+        Field(max_length=8),
+        BeforeValidator(one_or_many),
+        typed_as("string", _STRINGS),
+    ] = ()
+    """The endings to announce to webhooks and Slack. A message, never a page."""
+    page_after_failures: int = Field(default=0, ge=0, le=10_000)
+    """How many members of a sweep or array may fail before anyone is paged."""
 
     def window_minutes(self) -> tuple[tuple[int, int], ...]:
         """[from, to) minutes since Monday 00:00 in `timezone`. Empty means at any time."""

@@ -125,7 +125,7 @@ HUGE_SWEEP = "sweep: {" + ", ".join(f"V{n}: [0,1,2,3,4,5,6,7,8,9]" for n in rang
         ("Setup: x", "did you mean 'setup'"),
         ("budget: 5", "belongs at policy.budget"),
         ("container: {image: a, user: b}", "did you mean 'username'"),
-        ("zzz:", "the valid ones here are name, workdir"),
+        ("zzz:", "the valid ones here are name, labels"),
         ("policy: {budget:5}", "space after the colon"),
         ("policy:\n\u00a0\u00a0budget: 5", "job.yaml:3: .*non-breaking space"),
         ("policy:\n  page_after: 15", "job.yaml:3: policy.page_after: 15 has no unit"),

@@ -123,7 +123,7 @@ class Agent:
             raise _Leave(report.leaving)
 
     def _load_job(self) -> Job:
-        key = protocol.task_key(self._boot.job)
+        key = protocol.task_key(self._boot.job, self._boot.version)
 
         def read() -> bytes:
             if (data := self._bucket.get(key, protocol.MAX_RECORD_BYTES)) is None:

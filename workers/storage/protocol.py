@@ -23,8 +23,8 @@ def job_prefix(job: str) -> str:
     return f"jobs/{job}/"
 
 
-def task_key(job: str) -> str:
-    return f"{job_prefix(job)}task.json"
+def task_key(job: str, version: int = 1) -> str:
+    return job_prefix(job) + ("task.json" if version == 1 else f"task-{version}.json")
 
 
 def control_key(job: str) -> str:
@@ -84,6 +84,7 @@ class Boot(Record, frozen=True, kw_only=True):
 
     job: str
     instance: str
+    version: int = 1  # of the job's code and settings; a machine only ever runs one
     bucket_url: str
     bucket_options: dict[str, str] = {}
     sealed_bucket_options: str | None = None  # credentials for a bucket in another cloud
@@ -103,6 +104,8 @@ class Mount(Struct, frozen=True, kw_only=True):
     path: str
     url: str | None = None  # an object or a prefix in some bucket
     archive: str | None = None  # or an uploaded archive, with one entry named "content"
+    job: str | None = None  # or what another job has stored
+    part: Literal["output", "checkpoint"] = "output"  # of that job
 
 
 class Container(Struct, frozen=True, kw_only=True):
@@ -126,7 +129,7 @@ CheckpointFormat = Literal[
 
 
 class Task(Record, frozen=True, kw_only=True):
-    """What to run. Written once, at submit."""
+    """What to run. Written once for each version of the job."""
 
     job: str
     run: str
@@ -138,6 +141,10 @@ class Task(Record, frozen=True, kw_only=True):
     container: Container | None = None
     cache: Caching | None = None
     array_index: int | None = None
+    array_size: int | None = None
+    start_from: Mount | None = None  # stands in for a first checkpoint; its `path` is its name
+    stall_after_s: float | None = None  # with no sign of life for this long, it has crashed
+    keep_failed_s: float = 0  # the machine stays for this long after a crash that ends the job
     checkpoint_format: CheckpointFormat = "auto"
     checkpoint_dir: str | None = None  # in the workdir, unless absolute or under ~
     save_signal: str | None = "SIGTERM"
@@ -146,6 +153,13 @@ class Task(Record, frozen=True, kw_only=True):
     running_poll_s: float = 2
     idle_limit_s: float = 1800  # the machine removes itself after this long with no attempt
     offline_limit_s: float = 3600  # or with no bucket
+
+
+class Rewind(Struct, frozen=True, kw_only=True):
+    """The user went back to a checkpoint. What earlier attempts stored after it does not count."""
+
+    to: tuple[int, int]  # (attempt, sequence)
+    first_attempt: int  # to run after going back
 
 
 class Assignment(Struct, frozen=True, kw_only=True):
@@ -163,6 +177,7 @@ class Assignment(Struct, frozen=True, kw_only=True):
     checkpoint: tuple[int, int] | None = None
     # The attempt before crashed as it started, and this is its retry or the user has resumed.
     after_early_crash: Literal["retry", "resume"] | None = None
+    rewind: Rewind | None = None
 
 
 class Control(Record, frozen=True, kw_only=True):
@@ -172,6 +187,7 @@ class Control(Record, frozen=True, kw_only=True):
     attempt: Assignment | None = None
     dismissed: tuple[str, ...] = ()  # these instances remove themselves
     drills: dict[str, float] = {}  # instance -> when it dies; acted on as a real notice is
+    visits: dict[str, float] = {}  # instance -> until when someone may want to come in
     stop_by: float | None = None  # the budget runs out: be saved and gone by this time
 
 
@@ -229,8 +245,8 @@ Trouble = Literal["uploads_failing", "step_went_backwards", "unrecognised_checkp
 class Report(Record, frozen=True, kw_only=True):
     """All that the controller needs to know of an instance. Times are by the agent's clock.
 
-    Written to the heartbeat key at every heartbeat. When anything but `progress` changes it is
-    written to the inbox too, and the sequence grows, across restarts of the agent as well.
+    Written to the heartbeat key at every heartbeat. When anything but `progress` or `metrics`
+    changes it is written to the inbox too, and the sequence grows, across restarts of the agent.
     """
 
     job: str
@@ -255,5 +271,6 @@ class Report(Record, frozen=True, kw_only=True):
     exit: Exit | None = None
     commit: Commit | None = None  # the newest that this instance committed
     progress: float | None = None
+    metrics: dict[str, float] = {}  # the latest of each
     troubles: dict[Trouble, str] = {}
     notes: tuple[Note, ...] = ()  # the last few

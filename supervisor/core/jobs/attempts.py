@@ -17,6 +17,7 @@ SUCCEEDED = "the command exited 0 and its result is stored"
 MAX_FREE_RESTARTS = 10
 MAX_MACHINE_FAULTS = 5
 LOADING_S = 120  # a crash within this time of the start may be the checkpoint's fault
+_FINAL_STOPS: tuple[End, ...] = ("cancelled", "budget", "timed_out")
 
 
 def start(step: Step, members: list[Instance]) -> None:
@@ -24,6 +25,7 @@ def start(step: Step, members: list[Instance]) -> None:
     job.attempt_count += 1
     job.attempt = Attempt(
         number=job.attempt_count,
+        version=job.version,
         members=tuple(member.id for member in members),
         addresses=tuple(member.address for member in members),
         pool=members[0].offer.pool,
@@ -46,7 +48,7 @@ def stop(step: Step, attempt: Attempt, when: Stop, cause: End, grace_s: float) -
     if attempt.stop == "now" and asked_at is not None:
         if when == "now":
             attempt.stop_grace_s = min(attempt.stop_grace_s, step.now + grace_s - asked_at)
-            if cause in ("cancelled", "budget"):
+            if cause in _FINAL_STOPS:
                 attempt.stop_cause = cause
         return
     attempt.stop, attempt.stop_cause = when, cause
@@ -67,6 +69,8 @@ def after_early_crash(job: Job) -> Literal["retry", "resume"] | None:
     last = job.past_attempts[-1] if job.past_attempts else None
     if not last or last.end != "crashed" or last.resumed_from is None:
         return None
+    if job.rewind and last.number < job.rewind.first_attempt:
+        return None  # the user has chosen the checkpoint
     ran_s = (last.ended_at or 0) - (last.running_at or 0)
     codes = {ending.code for ending in last.exits.values()}
     if ran_s > LOADING_S or not codes.isdisjoint(job.spec.retry_exit_codes):
@@ -133,7 +137,7 @@ def _verdict(step: Step, attempt: Attempt) -> End:
     kinds = {ending.kind for ending in attempt.exits.values()}
     if kinds == {"succeeded"}:
         return "succeeded"
-    if attempt.stop_cause in ("cancelled", "budget"):
+    if attempt.stop_cause in _FINAL_STOPS:
         return attempt.stop_cause
     job = step.job
     evicted = {i.id for i in job.instances if i.evicted} | {
@@ -202,6 +206,8 @@ def accept_late_success(step: Step, number: int, member: str, success: Exit) -> 
     last = job.past_attempts[-1] if job.past_attempts else None
     if job.outcome or not last or last.number != number or last.end == "succeeded":
         return
+    if last.version < job.version or (job.rewind and number < job.rewind.first_attempt):
+        return  # the user has since asked for something else
     last = replace(last, exits={**last.exits, member: success})
     if all(ending.kind == "succeeded" for ending in last.exits.values()):
         if last.kept_until is not None and last.ended_at is not None:
@@ -224,19 +230,24 @@ def _account(step: Step, attempt: Attempt, ended_at: float) -> None:
     if asked and newest and newest.attempt == attempt.number and newest.saved_at >= min(asked):
         step.measure("save_s", newest.saved_at - min(asked))
         # Only now is it known that the time spent on that save was no work.
-        job.lost_s += newest.saved_at - min(asked)
+        attempt.checkpointing_s = newest.saved_at - min(asked)
+        job.lost_s += attempt.checkpointing_s
+        job.checkpointing_s += attempt.checkpointing_s
         work.build_on(job, newest)
 
 
 def _count_crash(step: Step, crash: Exit) -> None:
     job = step.job
-    if crash.code not in job.spec.retry_exit_codes:
+    # A crash of old code says nothing of the version that is waiting to replace it.
+    if crash.code not in job.spec.retry_exit_codes and not job.is_updating:
         job.failures += 1
     reason = crash.detail or "the command crashed"
-    if job.failures > job.spec.max_failures:
-        step.end_job("failed", reason)
-    else:
+    if job.failures <= job.spec.max_failures:
         step.log("retrying", reason)
+    elif job.outcome is None:
+        step.end_job("failed", reason)
+        if job.spec.keep_failed_s:
+            job.machines_kept_until = step.now + job.spec.keep_failed_s
 
 
 def _count_machine_fault(step: Step, fault: str) -> None:

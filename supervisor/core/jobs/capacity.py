@@ -6,7 +6,7 @@ keeps at most two: the one it is working on, and the one it is gathering to work
 
 import math
 
-from supervisor.core.jobs import attempts, budget, deadline, market, moves
+from supervisor.core.jobs import attempts, budget, deadline, market, moves, steering
 from supervisor.core.jobs.moves import Move
 from supervisor.core.machines import (
     drought,
@@ -30,6 +30,8 @@ CRAMPED_FOR_S = 3600  # the same for a move by choice, since every look is bille
 
 def arrange(step: Step) -> None:
     job = step.job
+    outdated = [instance for instance in job.instances if instance.version < job.version]
+    steering.release_idle(step, outdated, "it has an older version of the job")
     if not job.attempt:
         _recover(step)
     if job.attempt and job.attempt.stop != "now":
@@ -66,7 +68,7 @@ def _recover(step: Step) -> None:
     """The job has no attempt, or is about to lose the one it has."""
     job = step.job
     working = job.attempt.members if job.attempt else ()
-    cohorts = _cohorts(job.instances)
+    cohorts = _cohorts([i for i in job.instances if i.version == job.version])
     # A machine that is ready beats one that is not, and a newer cohort was gathered for a reason.
     cohort = max(reversed(cohorts), key=lambda c: _stage(c, job.spec.min_nodes), default=[])
     for other in cohorts:
@@ -233,7 +235,8 @@ def _improve(step: Step, attempt: Attempt) -> None:
     spares = [i for i in job.instances if i.usable and i.id not in attempt.members]
     settled = not attempt.exits and all(member.usable for member in members)
     # Nodes that an elastic gang is growing by are no sign that a move is under way.
-    joining = [i for i in spares if (i.offer.pool, i.market) == (attempt.pool, attempt.market)]
+    here = attempt.pool, attempt.market, attempt.version
+    joining = [i for i in spares if (i.offer.pool, i.market, i.version) == here]
     elsewhere = [spare for spare in spares if spare not in joining]
     step.wake_at(job.stay_until)
     move = moves.wanted(step, attempt, members, elsewhere) if settled else None
@@ -297,13 +300,15 @@ def _hand_over(step: Step, attempt: Attempt, cohort: Cohort, move: Move) -> None
         now = estimates.saves_when_asked(job) or move.stop_by is not None
         attempts.stop(step, attempt, "now" if now else "at_checkpoint", "moved", grace_s)
         when = "now" if now else "at the next checkpoint"
-        what = f"moving to {cohort[0].offer.pool}" if cohort else "stopping"
+        elsewhere = cohort and not job.is_updating
+        what = f"moving to {cohort[0].offer.pool}" if elsewhere else "stopping"
         step.log("moving", f"{what} {when}: {move.why}")
     # An agent that waits too long for an attempt removes its machine, so count from its ready.
     idle_since = min((instance.ready_at or step.now for instance in cohort), default=math.inf)
     give_up_at = idle_since + HANDOVER_LIMIT_S if attempt.stop == "at_checkpoint" else math.inf
     step.wake_at(give_up_at)
     if step.reached(give_up_at):
-        attempts.withdraw_stop(attempt)
+        if not move.pause:
+            attempts.withdraw_stop(attempt)
         job.stay_until = step.now + 2 * HANDOVER_LIMIT_S
         _release(step, cohort, "no checkpoint came to move at")

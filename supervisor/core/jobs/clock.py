@@ -13,6 +13,7 @@ def set_back(step: Step, by_s: float) -> None:
         return None if moment is None else min(moment, now)
 
     job.phase_since, job.ended_at = min(job.phase_since, now), past(job.ended_at)
+    job.machines_kept_until = job.machines_kept_until and job.machines_kept_until - by_s
     job.stay_until = max(job.stay_until - by_s, 0)
     job.shunned = {pool: until - by_s for pool, until in job.shunned.items()}
     job.advice = job.advice and replace(job.advice, at=min(job.advice.at, now))

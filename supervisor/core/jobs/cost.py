@@ -24,6 +24,7 @@ class CostReport(Struct, frozen=True, kw_only=True):
     restoring_s: float = 0
     useful_s: float = 0
     lost_s: float = 0
+    checkpointing_s: float = 0  # saving on request
 
     @property
     def saving(self) -> float:
@@ -46,6 +47,7 @@ def job_cost(job: Job, now: float) -> CostReport:
     phases[job.phase] = phases.get(job.phase, 0) + max(now - job.phase_since, 0)
     running_s = phases.get("running", 0)
     lost_s = min(job.lost_s, running_s)
+    checkpointing_s = min(job.checkpointing_s, lost_s)
     alive_s = sum(max(now - i.launched_at, 0) for i in job.instances if i.launched_at is not None)
     return CostReport(
         cost=billing.spent(job, now),
@@ -57,7 +59,8 @@ def job_cost(job: Job, now: float) -> CostReport:
         booting_s=phases.get("booting", 0),
         restoring_s=phases.get("restoring", 0),
         useful_s=running_s - lost_s,
-        lost_s=lost_s,
+        lost_s=lost_s - checkpointing_s,
+        checkpointing_s=checkpointing_s,
     )
 
 

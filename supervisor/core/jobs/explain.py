@@ -16,6 +16,8 @@ def explain(step: Step, phase: Phase) -> str:
     job, attempt = step.job, step.job.attempt
     if attempt and attempt.stop == "now":
         return f"saving and stopping in {attempt.pool} ({attempt.stop_cause})"
+    if attempt and job.is_updating:
+        return f"running in {attempt.pool}; version {job.version} follows its next checkpoint"
     if attempt and attempt.stop:
         return f"running in {attempt.pool}; moving at the next checkpoint"
     if attempt:
@@ -42,4 +44,4 @@ def _drought(step: Step, since: float) -> str:
 
 
 def _clock(moment: float) -> str:
-    return datetime.fromtimestamp(moment, UTC).strftime("%a %H:%M:%S UTC")
+    return datetime.fromtimestamp(moment, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")

@@ -19,7 +19,17 @@ from msgspec.structs import replace
 
 from supervisor.core import observations as seen
 from supervisor.core.effects import Effect, due_effects, pending_call
-from supervisor.core.jobs import attempts, budget, capacity, clock, paging, reports, window
+from supervisor.core.jobs import (
+    attempts,
+    budget,
+    capacity,
+    clock,
+    paging,
+    reports,
+    runtime,
+    steering,
+    window,
+)
 from supervisor.core.jobs.explain import explain
 from supervisor.core.machines import (
     drought,
@@ -32,7 +42,7 @@ from supervisor.core.machines import (
     startup,
 )
 from supervisor.core.machines.pools import UNKNOWN, PoolEvent, View, learn
-from supervisor.core.state import Drought, End, Event, Instance, Job, Orders, Phase, Streaks
+from supervisor.core.state import End, Event, Instance, Job, Orders, Phase
 from supervisor.core.step import Step
 
 CANCEL_GRACE_S = 20
@@ -58,7 +68,9 @@ def decide(job: Job, observations: Iterable[seen.Observation], view: View, now: 
     _apply_own_pool_events(step)
     # Before as well as after, or an attempt stopped for the budget would be followed by another.
     budget.enforce(step)
-    if job.outcome is None and not budget.is_stopping(step) and _may_begin(step):
+    runtime.enforce(step)
+    stopping = budget.is_stopping(step) or runtime.is_used_up(job, now)
+    if job.outcome is None and not stopping and _may_begin(step):
         capacity.arrange(step)
     budget.enforce(step)
     if job.outcome is not None:
@@ -86,9 +98,13 @@ def _observe(step: Step, observation: seen.Observation) -> None:
         case seen.ClockSetBack():
             clock.set_back(step, observation.by_s)
         case seen.Cancel():
-            step.end_job("cancelled", "cancelled on request")
+            steering.cancel(step)
         case seen.Resume():
-            _resume(step, observation)
+            steering.resume(step, observation)
+        case seen.Revise():
+            steering.revise(step, observation)
+        case seen.Amend():
+            steering.amend(step, observation)
         case seen.Remove():
             job.removed = job.removed or (job.outcome is not None and not job.instances)
         case seen.Grant() | seen.Revoke():
@@ -116,6 +132,8 @@ def _observe_instance(step: Step, instance: Instance, observation: seen.Observat
             evictions.on_notice(step, instance, observation)
         case seen.Drill():
             evictions.on_drill(step, instance, observation)
+        case seen.Visit():
+            steering.visit(step, instance, observation)
         case seen.Gone():
             endings.on_gone(step, instance, observation)
         case seen.Silent():
@@ -127,24 +145,10 @@ def _follow_admission(step: Step, ruling: seen.Grant | seen.Revoke) -> None:
     job = step.job
     job.grant_number = ruling.number
     if isinstance(ruling, seen.Revoke):
-        step.end_job("cancelled", "cancelled on request")
+        steering.cancel(step)
     else:
         job.admitted, job.budget_low = True, ruling.budget_low
         job.spec = replace(job.spec, market=ruling.market, budget=ruling.budget)
-
-
-def _resume(step: Step, request: seen.Resume) -> None:
-    job = step.job
-    if job.outcome is None or job.removed or request.ended_at not in (None, job.ended_at):
-        return
-    if request.budget is not None and job.spec.group:
-        job.group_budget = request.budget
-    elif request.budget is not None:
-        job.spec = replace(job.spec, budget=request.budget)
-    job.outcome = job.failure = job.ended_at = None
-    job.failures, job.streaks, job.drought = 0, Streaks(), Drought()
-    job.admitted, job.begun = job.spec.group is None, False
-    step.log("resumed", "resumed on request")
 
 
 def _settle(step: Step) -> None:
@@ -182,17 +186,29 @@ def _may_begin(step: Step) -> bool:
 
 
 def _wind_down(step: Step) -> None:
-    """An ended job's last attempt may save, so that it can be resumed. All else goes at once."""
+    """An ended job's last attempt may save, so that it can be resumed. All else goes at once,
+    unless `keep_failed` holds it."""
     job, attempt = step.job, step.job.attempt
     if attempt:
         grace_s = min(CANCEL_GRACE_S, step.view.timing.stop_grace_s)
         cause: End = "budget" if job.failure == "budget_exhausted" else "cancelled"
         attempts.stop(step, attempt, "now", cause, grace_s)
         attempts.advance(step, attempt)
-    for instance in job.instances:
-        working = job.attempt and instance.id in job.attempt.members
-        if not working and instance.dies_at is None:
-            endings.release(step, instance, "the job has ended")
+    kept = _kept_for_a_look(step)
+    steering.release_idle(step, [i for i in job.instances if i.id not in kept], "the job has ended")
+
+
+def _kept_for_a_look(step: Step) -> tuple[str, ...]:
+    job = step.job
+    if job.machines_kept_until is None:
+        return ()
+    step.wake_at(job.machines_kept_until)
+    members = job.past_attempts[-1].members
+    kept = tuple(i.id for i in job.instances if i.usable and i.id in members)
+    if step.reached(job.machines_kept_until) or not kept:
+        job.machines_kept_until = None
+        return ()
+    return kept
 
 
 def _track_phase(step: Step) -> None:
@@ -232,6 +248,7 @@ def _write_orders(step: Step) -> None:
                 last_try=attempts.is_last_try(job),
                 after_early_crash=attempts.after_early_crash(job),
                 checkpoint=(newest.attempt, newest.sequence) if newest else None,
+                rewind=job.rewind,
                 stop_by=orders.stop_by,
             )
         orders = replace(orders, stop=attempt.stop, stop_grace_s=attempt.stop_grace_s)
@@ -249,6 +266,7 @@ def _write_orders(step: Step) -> None:
         orders,
         dismissed=tuple(i.id for i in job.instances if i.released and not i.drill),
         drills=tuple((i.id, i.dies_at) for i in job.instances if i.drill and i.dies_at is not None),
+        visits=tuple((i.id, i.visited_until) for i in job.instances if i.visited_until),
         stop_by=stop_by,
     )
     if orders != job.orders:

@@ -1,10 +1,10 @@
-"""When to leave machines that still work: for the deadline, on advice, or for the price."""
+"""When to leave machines that still work: for new code, the deadline, advice or the price."""
 
 import math
 from typing import NamedTuple
 
 from supervisor.core import speed, work
-from supervisor.core.jobs import deadline, market
+from supervisor.core.jobs import budget, deadline, market
 from supervisor.core.jobs.deadline import Plan
 from supervisor.core.machines import (
     advice,
@@ -44,6 +44,9 @@ def wanted(
     job, plan = step.job, deadline.plan(step)
     if prices.is_over_limit(job, members):
         return Move("the price has passed max_hourly_cost", [], pause=True)
+    if job.is_updating:
+        urgent = _to_safety(step, plan, spares) if attempt.market == "spot" else None
+        return urgent or _to_new_version(step, attempt, spares)
     may_move = may_interrupt(step, attempt)
     if attempt.market == "spot":
         move = (
@@ -66,6 +69,22 @@ def wanted(
     if plan and not spares and (why := _reason_to_wait(step, plan, attempt, members, spot)):
         return Move(why, [], pause=True)
     return _back_to_spot(step, plan, attempt, members, spares, spot)
+
+
+def _to_new_version(step: Step, attempt: Attempt, spares: list[Instance]) -> Move:
+    """The attempt stops whether or not there is room elsewhere: its own may be all there is."""
+    job, choices = step.job, []
+    on_request = estimates.saves_when_asked(job)
+    # A machine boots ahead only if it is known how long it will have to wait.
+    step.wake_at(stalls_at := work.stalls_at(job))
+    expected = on_request or (job.measures.checkpoint_gap_s and not step.reached(stalls_at))
+    if expected and (spares or _launch_now_or_wake(step, estimates.times(step), job.stay_until)):
+        choices = market.choices_when_idle(step)
+        if attempt.market != job.spec.market and market.permits_on_demand(job):
+            choices += placement.ranked(step, "on-demand")
+        choices = budget.narrow(step, choices)
+    coming = bool(choices) and (bool(spares) or any(step.reached(c.free_at) for c in choices))
+    return Move(f"version {job.version} is waiting", choices, pause=not (on_request and coming))
 
 
 def may_interrupt(step: Step, attempt: Attempt) -> bool:

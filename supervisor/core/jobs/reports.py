@@ -34,6 +34,8 @@ def on_report(step: Step, instance: Instance, report: Reported) -> None:
     if report.notice:
         evictions.on_notice(step, instance, report.notice)
     _log_notes(step, instance, report)
+    if current and attempt and instance.id == attempt.members[0]:
+        step.job.metrics = report.metrics or step.job.metrics
     if report.commit:
         _on_commit(step, instance, report.commit)
     if (
@@ -114,6 +116,8 @@ def _on_commit(step: Step, instance: Instance, commit: Checkpoint) -> None:
     job, newest = step.job, step.job.checkpoint
     if newest and (commit.attempt, commit.sequence) <= (newest.attempt, newest.sequence):
         return
+    if job.rewind and commit.attempt < job.rewind.first_attempt:
+        return
     step.measure("upload_s", commit.committed_at - commit.saved_at)
     job.checkpoint = commit
     job.drought.early_deaths, job.drought.early_deaths_since = 0, None
@@ -127,7 +131,8 @@ def _on_commit(step: Step, instance: Instance, commit: Checkpoint) -> None:
     # A superseded attempt's late checkpoint is not the one that the running attempt builds on.
     if not attempt or attempt.number == commit.attempt or attempt.running_at is None:
         work.build_on(job, commit)
-    step.log("checkpoint", f"committed {commit.name} ({commit.size_bytes:,} bytes)", instance)
+    size = f"{commit.size_bytes:,} byte{'s' * (commit.size_bytes != 1)}"
+    step.log("checkpoint", f"committed {commit.name} ({size})", instance)
 
 
 def _on_departure(step: Step, instance: Instance, report: Reported) -> None:

@@ -38,6 +38,7 @@ def request(step: Step, offer: PoolOffer, market: Market, count: int) -> None:
             state="requested",
             offer=offer,
             market=market,
+            version=job.version,
             requested_at=step.now,
         )
         job.instances.append(instance)

@@ -78,8 +78,10 @@ def _sent_at(step: Step, news: seen.Observation, offer: PoolOffer) -> float:
 
 
 def _instance(step: Step, number: int, offer: PoolOffer, market: Market, at: float) -> Instance:
-    name = instance_id(step.job.id, number)
-    return Instance(id=name, state="requested", offer=offer, market=market, requested_at=at)
+    name, version = instance_id(step.job.id, number), step.job.version
+    return Instance(
+        id=name, state="requested", offer=offer, market=market, version=version, requested_at=at
+    )
 
 
 def _stats(step: Step, offer: PoolOffer, market: Market) -> list[PoolStats]:

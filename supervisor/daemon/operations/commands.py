@@ -66,8 +66,11 @@ class Target(NamedTuple):
         return self.records[0]
 
 
-def find(parts: Parts, wanted: str) -> Target:
-    """By id, or by a name that only one has. A retired job is known by its id alone."""
+def find(parts: Parts, wanted: str, *, latest: bool = False) -> Target:
+    """By id, or by a name that only one has. A retired job is known by its id alone.
+
+    With `latest`, a name that several have had means the live one, or else the newest.
+    """
     records, unreadable = parts.mirror.snapshot()
     if wanted in records:
         return Target(wanted, [records[wanted]])
@@ -89,8 +92,10 @@ def find(parts: Parts, wanted: str) -> Target:
             named.append(Target(group_id, members, group))
     if not named:
         raise NotFound(f"no job has the id or name {wanted!r}; `supervisorctl status` lists them")
+    named.sort(key=lambda target: -target.jobs[0].submitted_at)
+    if latest:
+        named = [t for t in named if any(job.outcome is None for job in t.jobs)] or named[:1]
     if len(named) > 1:
-        named.sort(key=lambda target: -target.jobs[0].submitted_at)
         ids = ", ".join(target.id for target in named[:NAMED_IN_AN_ERROR])
         raise WrongState(f"{len(named)} jobs are named {wanted!r}; use an id (newest first): {ids}")
     return find(parts, named[0].id) if unreadable else named[0]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from providers import base
 from supervisor.core.admission.groups import Group
 from supervisor.core.spec import Spec
-from supervisor.daemon.state.records import Profile
+from supervisor.daemon.state.records import Profile, RankBy
 from supervisor.files.job import JobFile, is_url
 from workers.storage import protocol
 
@@ -65,6 +65,9 @@ def spec_of(file: JobFile, now: float) -> Spec:
         checkpoint_page_after_s=_seconds(file.checkpoint.page_after),
         window_minutes=policy.window_minutes(),
         timezone=policy.timezone,
+        priority=policy.priority,
+        max_runtime_s=_seconds(policy.max_runtime),
+        keep_failed_s=policy.keep_failed.total_seconds(),
     )
 
 
@@ -86,6 +89,11 @@ def profile_of(file: JobFile) -> Profile:
         min_nodes=file.num_nodes.min,
         max_nodes=file.num_nodes.max,
         keep=file.checkpoint.keep,
+        labels=file.labels,
+        rank_by=RankBy(**file.rank_by.model_dump()) if file.rank_by else None,
+        notify=file.policy.notify,
+        page_after_failures=file.policy.page_after_failures,
+        workdir=file.workdir,
     )
 
 
@@ -121,6 +129,9 @@ def task_of(
         mounts=mounts,
         container=protocol.Container(**file.container.model_dump()) if file.container else None,
         cache=_caching_of(file, owner),
+        array_size=file.member_count() if file.sweep or file.array else None,
+        stall_after_s=_seconds(file.policy.stall_after),
+        keep_failed_s=file.policy.keep_failed.total_seconds(),
         checkpoint_format=file.checkpoint.format,
         checkpoint_dir=file.checkpoint.dir,
         save_signal=file.checkpoint.signal,

@@ -30,6 +30,7 @@ from supervisor.files.config import Config
 from supervisor.files.job import JobFile, Member
 from workers.storage import protocol, sealing
 
+VALUE_SHOWN = 200  # characters of a swept value that the record keeps
 MEMBERS_A_BATCH = 100  # between two looks for a cancel
 
 
@@ -108,7 +109,11 @@ class _Draft:
         self._group = job_parts.group_of(file, owner)
         self._spec = job_parts.spec_of(file, at)
         held = set(filter(None, job_parts.archives_of(file, uploads).values()))
-        self._profile = replace(job_parts.profile_of(file), archives=tuple(sorted(held)))
+        self._profile = replace(
+            job_parts.profile_of(file),
+            archives=tuple(sorted(held)),
+            workdir_archive=uploads.workdir if file.workdir else None,
+        )
         self._task = job_parts.task_of(
             file,
             uploads,
@@ -126,7 +131,8 @@ class _Draft:
         if member.index is not None:
             job.spec = replace(spec, group=self._group.id, group_index=member.index, budget=None)
             job.admitted, job.group_budget = False, spec.budget
-            profile = replace(profile, group=self._group)
+            values = {name: member.envs[name][:VALUE_SHOWN] for name in self._file.sweep}
+            profile = replace(profile, group=self._group, values=values)
         if self._secrets:
             job_key = self._parts.builder.job_key(job_id)
             sealed = sealing.seal(self._secrets, job_key)

@@ -1,5 +1,7 @@
 """Turns what agents store into observations, on the controller's clock."""
 
+from itertools import islice
+
 import structlog
 
 from supervisor.core.observations import Noticed, Reported
@@ -11,6 +13,7 @@ TRUSTED_SKEW_S = 5  # buckets stamp objects to the second, and an upload takes t
 MAX_TEXT = 2000
 MAX_NOTES = 50
 MAX_FETCHES = 10
+MAX_METRICS = 100
 
 log = structlog.get_logger()
 
@@ -99,6 +102,7 @@ def _observation(report: protocol.Report, skew_s: float) -> Reported:
         started_at=when(report.started_at),
         exit=ending,
         commit=checkpoint(report.commit),
+        metrics={name[:200]: value for name, value in islice(report.metrics.items(), MAX_METRICS)},
         troubles={kind: detail[:MAX_TEXT] for kind, detail in report.troubles.items()},
         notes=tuple(
             (note.number, note.kind[:40], note.message[:MAX_TEXT])

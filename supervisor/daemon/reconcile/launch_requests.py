@@ -66,6 +66,7 @@ class RequestBuilder:
         offer: PoolOffer,
         market: Market,
         profile: Profile,
+        version: int = 1,
     ) -> base.Request:
         job_key = self.job_key(job)
         if profile.key_check not in (None, key_check(job_key)):
@@ -81,6 +82,7 @@ class RequestBuilder:
         boot_data = protocol.Boot(
             job=job,
             instance=instance,
+            version=version,
             bucket_url=self.access.url,
             bucket_options=plain,
             sealed_bucket_options=sealing.seal(secret, job_key) if secret else None,

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import structlog
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from providers import base
 from supervisor.core import observations as seen
@@ -69,7 +69,7 @@ class Performer:
         return self._launch(record, probe, store_first=False)
 
     def _publish(self, job: Job) -> seen.Observation:
-        orders = job.orders
+        orders, rewind = job.orders, job.orders.rewind
         assignment = protocol.Assignment(
             number=orders.attempt,
             members=orders.members,
@@ -80,12 +80,14 @@ class Performer:
             last_try=orders.last_try,
             after_early_crash=orders.after_early_crash,
             checkpoint=orders.checkpoint,
+            rewind=protocol.Rewind(**asdict(rewind)) if rewind else None,
         )
         control = protocol.Control(
             revision=job.orders_revision,
             attempt=assignment if orders.attempt else None,
             dismissed=orders.dismissed,
             drills=dict(orders.drills),
+            visits=dict(orders.visits),
             stop_by=orders.stop_by,
         )
         self._bucket.put(protocol.control_key(job.id), protocol.encode(control))
@@ -119,6 +121,7 @@ class Performer:
                     offer,
                     instance.market,
                     replace(profile, image_id=image_id),
+                    instance.version,
                 )
                 stored = protocol.encode(StoredLaunch(request=request))
                 if store_first and not self._bucket.create(key, stored):

@@ -10,6 +10,7 @@ from there if it is ever changed again.
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -30,6 +31,11 @@ EVENTS_KEPT = 1000
 REVISIONS_STAY_S = 600
 
 
+class RankBy(Struct, frozen=True, kw_only=True):
+    metric: str
+    goal: Literal["min", "max"]
+
+
 class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the daemon needs of a job file, and the core does not."""
 
@@ -43,6 +49,15 @@ class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     archives: tuple[str, ...] = ()
     key_check: str | None = None  # of the key under which its secrets were sealed
     group: Group | None = None
+    labels: dict[str, str] = {}
+    values: dict[str, str] = {}  # a member's, of the variables that are swept
+    rank_by: RankBy | None = None
+    notify: tuple[Literal["succeeded", "failed"], ...] = ()
+    page_after_failures: int = 0  # of its group's members
+    workdir: str | None = None  # on the submitter's disk
+    workdir_archive: str | None = None
+    reads: tuple[str, ...] = ()  # the jobs that it mounts
+    request_key: str | None = None  # of the request that made this version
 
 
 class JobRecord(protocol.Record, frozen=True, kw_only=True):

@@ -1,0 +1,116 @@
+"""Submitting jobs and steering them."""
+
+import hashlib
+import tempfile
+from pathlib import Path
+
+from fastapi import APIRouter, Request
+
+from supervisor.api import bodies, schemas, views
+from supervisor.api.common import TheContext, TheIndex, TheTarget
+from supervisor.api.job_index import JobIndex
+from supervisor.api.threads import asks_a_cloud, in_bulk, uploading
+from supervisor.daemon.context import Context
+from supervisor.daemon.errors import RequestError
+from supervisor.daemon.operations import commands, job_parts, planning, submission
+from supervisor.daemon.upkeep import archives
+
+router = APIRouter()
+
+_BINARY = {
+    "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+}
+
+
+@router.put("/archives/{sha256}", status_code=204, openapi_extra={"requestBody": _BINARY})
+async def upload_archive(context: TheContext, sha256: schemas.Sha256, request: Request) -> None:
+    """Store a workdir or a mount, as a tar.gz, under its SHA-256."""
+    digest = hashlib.sha256()
+    with tempfile.NamedTemporaryFile() as spool:
+        async for chunk in request.stream():
+            digest.update(chunk)
+            spool.write(chunk)
+        spool.flush()
+        if digest.hexdigest() != sha256:
+            raise RequestError("the upload does not have the SHA-256 that names it; send it again")
+        await uploading(archives.store)(context, sha256, Path(spool.name))
+
+
+@router.post("/plans")
+@asks_a_cloud
+def plan_job(context: TheContext, body: bodies.PlanRequest) -> schemas.PlanView:
+    """Where the job would run, and the request that would be sent. Launches nothing."""
+    plan = planning.plan(context, body.job)
+    pools = [
+        schemas.RankedPool(
+            pool=choice.offer.pool,
+            market=choice.market,
+            price=choice.price,
+            expected_cost=choice.cost,
+            priced_at=choice.offer.priced_at,
+            demoted=choice.demoted,
+        )
+        for choice in plan.choices
+    ]
+    return schemas.PlanView(
+        job_count=body.job.member_count(),
+        pools=pools,
+        left_out=plan.left_out,
+        warnings=plan.warnings,
+        request=planning.first_request(context, body.job, plan.choices[0]),
+    )
+
+
+@router.post("/jobs", status_code=201)
+async def submit_job(context: TheContext, body: bodies.SubmitRequest) -> bodies.Submitted:
+    threads = in_bulk if body.job.member_count() > 1 else asks_a_cloud
+    return await threads(_submit)(context, body)
+
+
+def _submit(context: Context, body: bodies.SubmitRequest) -> bodies.Submitted:
+    warnings = planning.plan(context, body.job).warnings
+    uploads = job_parts.Uploads(body.workdir_archive, body.mount_archives)
+    job = submission.submit(context, body.job, body.secrets, uploads)
+    return bodies.Submitted(id=job, job_count=body.job.member_count(), warnings=warnings)
+
+
+@router.post("/jobs/{job}/cancel")
+def cancel_job(context: TheContext, index: TheIndex, target: TheTarget) -> schemas.JobView:
+    commands.cancel(context, target)
+    return _fresh(context, index, target.id)
+
+
+@router.post("/jobs/{job}/resume")
+def resume_job(
+    context: TheContext,
+    index: TheIndex,
+    target: TheTarget,
+    body: bodies.ResumeRequest | None = None,
+) -> schemas.JobView:
+    """Continue an ended job, or a group's unfinished members, from the last checkpoint."""
+    commands.resume(context, target, body.budget if body else None)
+    return _fresh(context, index, target.id)
+
+
+@router.post("/jobs/{job}/evict")
+def evict_job(
+    context: TheContext,
+    index: TheIndex,
+    target: TheTarget,
+    body: bodies.EvictRequest | None = None,
+) -> schemas.JobView:
+    """A drill: take one of the job's machines away, as the cloud would."""
+    drill = body or bodies.EvictRequest.model_validate({})
+    commands.evict(context, target, drill.notice_s, drill.node)
+    return _fresh(context, index, target.id)
+
+
+@router.delete("/jobs/{job}", status_code=204)
+@in_bulk
+def remove_job(context: TheContext, target: TheTarget) -> None:
+    """Delete an ended job's checkpoints, logs and outputs."""
+    commands.remove(context, target)
+
+
+def _fresh(context: Context, index: JobIndex, job: str) -> schemas.JobView:
+    return views.target_view(commands.find(context, job), index, context.clock())
