@@ -1,0 +1,35 @@
+"""What the agent tells the process that receives visitors: a Setup, then a Briefing at each change.
+
+Each is one line of JSON on that process's standard input.
+"""
+
+from msgspec import Struct
+
+from workers.storage.protocol import Boot
+
+VISIT_LABEL = "visit"  # in the tag of a visitor's processes, where the job's have their attempt
+
+
+class Venue(Struct, frozen=True, kw_only=True):
+    """Where a visitor's command runs."""
+
+    cwd: str
+    env: dict[str, str]  # the command's, or with a container the engine's
+    tag: str
+    engine: str = ""
+    container: str = ""
+    preamble: str = ""  # shell lines that give the container the job's environment
+
+
+class Setup(Struct, frozen=True, kw_only=True):
+    boot: Boot
+    job_key: str
+    bucket_options: dict[str, str]
+    own_folder: str  # lasts as long as the machine
+    shared_folder: str  # a container sees it too
+
+
+class Briefing(Struct, frozen=True, kw_only=True):
+    until: float
+    venue: Venue
+    closed: str | None = None  # why visitors must go
