@@ -58,6 +58,20 @@ def test_a_file_that_is_sent_in_parts_is_read_back_whole(bucket, tmp_path, monke
     assert bucket.get("huge", len(data)) == data
 
 
+def test_a_copy_is_an_object_of_its_own(bucket):
+    bucket.put("a/source", noise(1))
+    bucket.put("c/taken", b"before")
+
+    assert bucket.copy("a/source", "b/new/copy")
+    assert bucket.copy("a/source", "c/taken")
+    assert not bucket.copy("a/missing", "d/copy")
+    bucket.put("a/source", b"changed")
+    bucket.delete(["a/source"])
+
+    assert keys(bucket) == ["b/new/copy", "c/taken"]
+    assert bucket.get("b/new/copy", MIB) == bucket.get("c/taken", MIB) == noise(1)
+
+
 def test_a_missing_key_is_an_answer_and_not_an_error(bucket):
     bucket.put("a/b", b"x")
 

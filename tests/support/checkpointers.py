@@ -95,7 +95,7 @@ class WatchedBucket(Bucket):
 class Machine:
     """A checkpointer, its folders and all that it has told its listener."""
 
-    def __init__(self, folder, bucket, format="auto", **timing):
+    def __init__(self, folder, bucket, format="auto", job=JOB, **timing):
         self.name = folder.name
         self.bucket = bucket
         self.checkpoints = folder / "checkpoints"
@@ -107,7 +107,7 @@ class Machine:
         self.workdir = folder / "workdir"
         folders = Folders(self.checkpoints, self.outputs, self.scratch, self.workdir)
         self.checkpointer = Checkpointer(
-            bucket, JOB, self.name, format, folders, self, Intervals(**QUICK | timing)
+            bucket, job, self.name, format, folders, self, Intervals(**QUICK | timing)
         )
 
     def committed(self, commit):

@@ -140,6 +140,9 @@ class LoopbackGcs:
         if request.headers.get("x-goog-if-generation-match", generation) != generation:
             message = "At least one of the pre-conditions you specified did not hold."
             raise Refusal(412, "PreconditionFailed", message)
+        if source := request.headers.get("x-goog-copy-source"):
+            copied = self._existing(unquote(source).lstrip("/").partition("/")[2])
+            return _xml("CopyObjectResult", "", headers=self._store(key, copied.data))
         return Response(headers=self._store(key, request.data))
 
     def _read(self, request, key):

@@ -110,6 +110,13 @@ class Bucket:
             return True
         return False
 
+    def copy(self, source: str, key: str) -> bool:
+        """No byte passes through a cloud's client. False when there is no such source."""
+        with self._errors("copy", source), self._may_be_missing():
+            self._backend.copy(source, key)
+            return True
+        return False
+
     def list(self, prefix: str) -> list[Entry]:
         """Everything under a folder-like prefix, sorted by key."""
         with self._errors("list", prefix):
@@ -244,6 +251,9 @@ class _Cloud:
         mode: PutMode = "overwrite" if overwrite else "create"
         _outlast_contention(lambda: store.put(key, data, mode=mode, use_multipart=huge))
 
+    def copy(self, source: str, key: str) -> None:
+        _outlast_contention(lambda: self._store.copy(source, key))
+
     def _store_for_upload(self, size_bytes: int) -> "ObjectStore":
         """obstore's read timeout also runs while it sends, and is fixed for each store.
 
@@ -319,6 +329,20 @@ class _Folder:
             draft.unlink(missing_ok=True)
         with suppress(FileNotFoundError):  # a reader has deleted it already
             _sync_folder(path.parent)
+
+    def copy(self, source: str, key: str) -> None:
+        """A hard link will do, since no object is ever changed in place."""
+        self.stat(source)
+        path = self._path(key)
+        draft = self._new_draft(path)  # keeps the folder there
+        try:
+            os.link(self._path(source), path)
+        except OSError:  # the key is taken, or this file system cannot link
+            self.put(key, self._path(source), overwrite=True)
+        else:
+            _sync_folder(path.parent)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def list(self, prefix: str) -> Iterator[Entry]:
         pending = [prefix.rstrip("/")]

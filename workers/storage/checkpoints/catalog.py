@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from posixpath import basename
 from typing import Literal, NamedTuple
 
 from workers.storage.bucket import Bucket
@@ -19,10 +20,11 @@ from workers.storage.checkpoints.records import (
 from workers.storage.checkpoints.store import CheckpointStore
 from workers.storage.protocol import Commit
 
-__all__ = ["Damaged", "Export", "NothingStored", "export", "list_commits"]
+__all__ = ["Damaged", "Export", "NothingStored", "export", "find_commit", "list_commits"]
 
 What = Literal["checkpoint", "output"]
 _NAMED = 3
+_LISTED = 10
 
 
 class Export(NamedTuple):
@@ -38,21 +40,63 @@ def list_commits(bucket: Bucket, job: str) -> list[Commit]:
     return [manifest.commit for manifest in store.saves(sorted(current + skipped)).values()]
 
 
-def export(bucket: Bucket, job: str, what: What, result_attempt: int | None) -> Export:
+def find_commit(bucket: Bucket, job: str, at: str | None) -> Commit:
+    """The one with that id, or the newest of that name, or the newest. Raises NothingStored."""
+    return _find(CheckpointStore(bucket, job), job, at).commit
+
+
+def _find(store: CheckpointStore, job: str, at: str | None) -> Manifest:
+    """It never takes another in place of a damaged one."""
+    current, superseded, skipped = store.history()
+    # An id also finds one that a rewind has abandoned, so that a mistake can be taken back.
+    by_id = [serial for serial in current + superseded if str(serial) == at]
+    for serial in current[-1:] if at is None else by_id:
+        try:
+            if manifest := store.manifest(serial):
+                return manifest
+        except Damaged as error:
+            raise NothingStored(
+                f"checkpoint {serial} of {job} is damaged ({error}); choose another with --at"
+            ) from error
+    saves = list(store.saves(sorted(current + skipped)).values())[::-1]
+    if not saves:
+        raise NothingStored(f"{job} has stored no checkpoint")
+    name = at and at.rstrip("/")
+    named = [save for save in saves if name in (None, save.commit.name)]
+    if named := named or [save for save in saves if basename(save.commit.name) == name]:
+        return named[0]
+    listed = ", ".join(f"{save.commit.name} ({save.serial})" for save in saves[:_LISTED])
+    more = f" and {len(saves) - _LISTED} older" if len(saves) > _LISTED else ""
+    raise NothingStored(
+        f"{job} has no checkpoint {str(at)[:200]!r}. It has {listed}{more}. Older ones are "
+        "pruned; `checkpoint.keep` in the job file says how many stay"
+    )
+
+
+def export(
+    bucket: Bucket, job: str, what: What, result_attempt: int | None, at: str | None = None
+) -> Export:
     """The newest checkpoint that verifies, or OUTPUT_DIR. Raises NothingStored.
 
-    Outputs are the result of `result_attempt`, or else the newest that were stored.
+    Outputs are the result of `result_attempt`, or else the newest that were stored. With `at`,
+    either is what that checkpoint holds, and nothing that was written after it.
     """
     store = CheckpointStore(bucket, job)
     warnings: list[str] = []
+    manifest: Manifest | None
     try:
-        if what == "checkpoint":
+        if at is not None:
+            manifest = _find(store, job, at)
+            items = store.contents(manifest)
+            items = lay_out(manifest, items, {}) if what == "checkpoint" else inside(items, OUTPUT)
+            verify(store, items)
+        elif what == "checkpoint":
             items, manifest = _checkpoint(store, warnings)
         else:
             items, manifest = _outputs(store, result_attempt, warnings)
     except Damaged as error:
         raise NothingStored(f"what {job} stored is damaged: {error}") from error
-    elsewhere = _beside_the_last_save(store) if what == "output" else None
+    elsewhere = _beside_the_last_save(store) if what == "output" and at is None else None
     if not items:
         kind = "checkpoint" if what == "checkpoint" else "outputs"
         raise NothingStored("; ".join(filter(None, [f"{job} has stored no {kind}", elsewhere])))

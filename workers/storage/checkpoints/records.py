@@ -37,6 +37,7 @@ class Serial(NamedTuple):
 
 
 NO_CHECKPOINT = Serial(0, 0)
+BRANCHED = Serial(0, 1)  # a copy of another job's checkpoint, from before the first attempt
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
@@ -142,7 +143,7 @@ class Copy(Record, frozen=True, kw_only=True):
 
 
 class Pin(Record, frozen=True, kw_only=True):
-    """Data that an instance is reading, reusing or writing, and that must not be collected."""
+    """Data that an instance or a branch is reading or writing, and that must not be collected."""
 
     parts: tuple[PartRef, ...] = ()
     upload: str | None = None
@@ -158,6 +159,7 @@ class Layout:
         self.results = f"{root}results/"
         self.copies = f"{root}copies/"
         self.pins = f"{root}pins/"
+        self.branch_pins = f"{self.pins}branches/"
         self.gangs = f"{root}gangs/"
         self.blobs = f"{root}blobs/"
         self.garbage = f"{root}garbage.json"
@@ -176,6 +178,9 @@ class Layout:
 
     def pin(self, instance: str) -> str:
         return f"{self.pins}{instance}.json"
+
+    def branch_pin(self, child: str) -> str:
+        return f"{self.branch_pins}{child}.json"
 
     def node(self, attempt: int, rank: int) -> str:
         return f"{self.gangs}{attempt:06}-{rank:06}.json"

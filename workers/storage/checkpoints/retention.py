@@ -22,6 +22,7 @@ from workers.storage.checkpoints.store import CheckpointStore
 from workers.storage.checkpoints.strict_store import StrictStore
 from workers.storage.versions import NewerRecord
 
+BRANCH_PIN_S = 6 * 3600  # the daemon that was copying may have died
 _SAVES_A_TURN = 4  # a script may follow `step-100` with `epoch-1`, `best` and `last`
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def prune(
     # commits in this order therefore finds a claim on every listed blob that is in use.
     blobs = {entry.key.removeprefix(store.keys.blobs) for entry in bucket.list(store.keys.blobs)}
     try:
-        pins = _live_pins(store, live_instances)
+        pins = _live_pins(store, live_instances, now)
         kept = _prune_commits(store, max(keep, 1), floor)
         _prune_attempt_records(store, kept, live_instances)
         results = [store.read(key, Result) for key in store.numbered(store.keys.results).values()]
@@ -72,9 +73,14 @@ def prune(
     return bool(spare - _collect(store, unneeded, now, grace_s))
 
 
-def _live_pins(store: CheckpointStore, live_instances: set[str]) -> list[Pin]:
-    live = set(map(store.keys.pin, live_instances))
-    keys = {entry.key for entry in store.bucket.list(store.keys.pins)}
+def _live_pins(store: CheckpointStore, live_instances: set[str], now: float) -> list[Pin]:
+    entries = store.bucket.list(store.keys.pins)
+    keys = {entry.key for entry in entries}
+    live = set(map(store.keys.pin, live_instances)) | {
+        entry.key
+        for entry in entries
+        if entry.key.startswith(store.keys.branch_pins) and now - entry.modified_at < BRANCH_PIN_S
+    }
     store.bucket.delete(keys - live)
     return [pin for key in keys & live if (pin := store.read(key, Pin))]
 
@@ -90,8 +96,10 @@ def _prune_commits(store: CheckpointStore, keep: int, floor: Serial | None) -> l
             continue  # it takes up none of the places
     serials = [manifest.serial for manifest in newest_of_each(manifests.values())]
     kept = {*serials[-keep:], *(s for s in manifests if floor is not None and s >= floor)}
-    for serial in skipped:  # it takes no other's place, and goes as any checkpoint does
-        if sum(newer > serial for newer in serials) < keep and (manifest := store.manifest(serial)):
+    for serial in superseded:
+        # A skipped one takes no other's place, and goes as any checkpoint does.
+        is_recent = serial in skipped and sum(newer > serial for newer in serials) < keep
+        if (is_recent or serial == floor) and (manifest := store.manifest(serial)):
             manifests[serial] = manifest
             kept.add(serial)
     if serials:

@@ -131,9 +131,8 @@ class CheckpointStore(PackStore):
         starts = self.starts(after=serials[0].attempt) if serials else {}
         for attempt, start in starts.items():
             earlier = [serial for serial in serials if serial.attempt < attempt]
-            if start.base in skipped:
-                superseded.discard(start.base)
-                skipped.remove(start.base)
+            superseded.discard(start.base)
+            skipped.discard(start.base)
             # A late commit may have had the base pruned just before the start was recorded.
             # That commit is then all there is, until the new attempt stores one.
             if start.base in (NO_CHECKPOINT, *serials) or earlier != serials:
