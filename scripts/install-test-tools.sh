@@ -8,8 +8,8 @@ mkdir -p "$tools/bin"
 
 apt-get update -qq
 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-  busybox-static chromium curl docker-registry fonts-dejavu-core git gromacs iproute2 podman \
-  prometheus prometheus-alertmanager redis-server runc systemd >/dev/null
+  busybox-static chromium curl docker-registry fonts-dejavu-core git gromacs iproute2 iptables \
+  openssh-client podman prometheus prometheus-alertmanager redis-server rsync runc systemd >/dev/null
 
 # Links a program into .tools/bin, first installing the conda-forge package that holds it.
 from_conda() {

@@ -7,12 +7,12 @@ from pathlib import Path
 from fastapi import APIRouter, Request
 
 from supervisor.api import bodies, schemas, views
-from supervisor.api.common import TheContext, TheIndex, TheTarget
+from supervisor.api.common import TheCaller, TheContext, TheIndex, TheTarget
 from supervisor.api.job_index import JobIndex
 from supervisor.api.threads import asks_a_cloud, in_bulk, uploading
 from supervisor.daemon.context import Context
 from supervisor.daemon.errors import RequestError
-from supervisor.daemon.operations import commands, job_parts, planning, submission
+from supervisor.daemon.operations import changes, commands, planning, submission
 from supervisor.daemon.upkeep import archives
 
 router = APIRouter()
@@ -62,16 +62,25 @@ def plan_job(context: TheContext, body: bodies.PlanRequest) -> schemas.PlanView:
 
 
 @router.post("/jobs", status_code=201)
-async def submit_job(context: TheContext, body: bodies.SubmitRequest) -> bodies.Submitted:
-    threads = in_bulk if body.job.member_count() > 1 else asks_a_cloud
-    return await threads(_submit)(context, body)
+async def submit_job(
+    context: TheContext, caller: TheCaller, body: bodies.SubmitRequest
+) -> bodies.Submitted:
+    threads = in_bulk if body.job.member_count() > 1 or body.start_from else asks_a_cloud
+    return await threads(_submit)(context, caller.name, body)
 
 
-def _submit(context: Context, body: bodies.SubmitRequest) -> bodies.Submitted:
-    warnings = planning.plan(context, body.job).warnings
-    uploads = job_parts.Uploads(body.workdir_archive, body.mount_archives)
-    job = submission.submit(context, body.job, body.secrets, uploads)
-    return bodies.Submitted(id=job, job_count=body.job.member_count(), warnings=warnings)
+def _submit(context: Context, user: str, body: bodies.SubmitRequest) -> bodies.Submitted:
+    with submission.claim(context, body.job, user, body.key) as (family, is_taken):
+        if is_taken:
+            group = commands.find(context, family).group
+            count = group.size if group else 1
+            return bodies.Submitted(id=family, job_count=count, warnings=[], repeated=True)
+        warnings = planning.plan(context, body.job).warnings
+        start = body.start_from.source() if body.start_from else None
+        family = submission.submit(
+            context, body.job, body.secrets, body.uploads, family, user=user, start=start
+        )
+    return bodies.Submitted(id=family, job_count=body.job.member_count(), warnings=warnings)
 
 
 @router.post("/jobs/{job}/cancel")
@@ -81,15 +90,32 @@ def cancel_job(context: TheContext, index: TheIndex, target: TheTarget) -> schem
 
 
 @router.post("/jobs/{job}/resume")
+@asks_a_cloud
 def resume_job(
     context: TheContext,
     index: TheIndex,
     target: TheTarget,
     body: bodies.ResumeRequest | None = None,
-) -> schemas.JobView:
-    """Continue an ended job, or a group's unfinished members, from the last checkpoint."""
-    commands.resume(context, target, body.budget if body else None)
-    return _fresh(context, index, target.id)
+) -> bodies.Changed:
+    """Continue an ended job, or a group's unfinished members, perhaps with new code."""
+    body = body or bodies.ResumeRequest.model_validate({})
+    warnings = changes.resume(
+        context, target, body.budget, new=body.new_file, envs=body.envs, at=body.at, key=body.key
+    )
+    return bodies.Changed(**dict(_fresh(context, index, target.id)), warnings=warnings)
+
+
+@router.post("/jobs/{job}/update")
+@asks_a_cloud
+def update_job(
+    context: TheContext, index: TheIndex, target: TheTarget, body: bodies.UpdateRequest
+) -> bodies.Changed:
+    """Change a live job's policy now, or its code at its next checkpoint."""
+    if new := body.new_file:
+        warnings = changes.update_code(context, target, new, body.key)
+    else:
+        warnings = changes.update_policy(context, target, body.amendment(context.clock()))
+    return bodies.Changed(**dict(_fresh(context, index, target.id)), warnings=warnings)
 
 
 @router.post("/jobs/{job}/evict")

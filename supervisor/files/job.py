@@ -246,6 +246,10 @@ class JobFile(Section):
             raise Conflict(("market",), "spot cannot go with resources.reservation; remove one")
         return policy.model_copy(update={"market": "on-demand"})
 
+    @property
+    def is_group(self) -> bool:
+        return bool(self.sweep or self.array)
+
     def job_mounts(self) -> dict[str, JobSource]:
         """By the path on the machine."""
         sources = {path: job_source(source) for path, source in self.file_mounts.items()}
@@ -256,7 +260,7 @@ class JobFile(Section):
 
     def members(self) -> list[Member]:
         """The jobs to run: one, with no index, unless this is a sweep or an array."""
-        if not self.sweep and not self.array:
+        if not self.is_group:
             return [Member(self.name, dict(self.envs), None)]
         rows = [()] * self.array if self.array else itertools.product(*self.sweep.values())
         stem = self.name[: MAX_NAME_CHARACTERS - len(f"-{self.member_count() - 1}")]
@@ -284,7 +288,7 @@ class JobFile(Section):
             ("policy", "page_after_failures"): self.policy.page_after_failures,
         }
         for key, value in for_groups.items():
-            if value and not (self.sweep or self.array):
+            if value and not self.is_group:
                 raise Conflict(key, "applies to a sweep or array only; add one, or remove it")
         if self.on_demand_members > (at_once := min(count, self.max_parallel or count)):
             raise Conflict(("on_demand_members",), f"is more than the {at_once} that run at once")

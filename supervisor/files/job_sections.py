@@ -180,6 +180,12 @@ MachineImage = Annotated[
 Dollars = Annotated[
     float, Field(gt=0, le=1e9), BeforeValidator(_dollars), typed_as("number", "string")
 ]
+Deadline = Annotated[
+    timedelta | datetime,
+    BeforeValidator(_deadline),
+    PlainSerializer(_write_deadline, when_used="json"),
+    typed_as("string"),
+]
 Priority = Annotated[int, Field(ge=-1_000_000, le=1_000_000)]
 NodeCount = Annotated[int, Field(ge=1, le=MAX_NODES)]
 
@@ -389,15 +395,7 @@ class Policy(Section):
     """Page when the job has had no capacity for this long."""
     on_demand_after: Annotated[Duration | None, OrNever] = None
     """Fall back to on-demand after this long without spot capacity. Default: never."""
-    deadline: (
-        Annotated[
-            timedelta | datetime,
-            BeforeValidator(_deadline),
-            PlainSerializer(_write_deadline, when_used="json"),
-            typed_as("string"),
-        ]
-        | None
-    ) = None
+    deadline: Deadline | None = None
     """Finish by this time, or this long after submitting. Needs `work`; permits on-demand."""
     work: PositiveDuration | None = None
     """The job's compute time if it is never interrupted, at `resources.speed` 1."""

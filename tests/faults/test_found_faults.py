@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from supervisor.core.observations import Cancel, Resume, Terminating
-from supervisor.daemon.operations import commands, submission
+from supervisor.daemon.operations import changes, commands, submission
 from supervisor.daemon.state.rebuild import AUDIT_EVERY_S, rebuild_if_needed
 from supervisor.daemon.state.records import REVISIONS_STAY_S
 from supervisor.daemon.state.store import Envelope
@@ -107,5 +107,5 @@ def test_a_resume_that_is_held_up_does_not_undo_the_next_ending_too(world, conte
     context.reconciler.tell(JOB, Cancel())
     world.timeline.now += 1
     context.bucket.create = create_and_sleep
-    commands.resume(context, commands.find(context, JOB), None)
+    changes.resume(context, commands.find(context, JOB), None)
     assert context.records.newest(JOB).job.outcome == "cancelled"

@@ -2,7 +2,7 @@
 
 from supervisor.core.admission.groups import member_id
 from supervisor.daemon.errors import RequestError
-from supervisor.daemon.operations import commands, submission
+from supervisor.daemon.operations import changes, commands, submission
 from supervisor.files.job import JobFile
 from tests.faults.training import Workload
 
@@ -135,7 +135,7 @@ class Operator:
         if budget:
             self._raised.update(job.spec.group or job.id for job in target.jobs)
         with self._world.checks.resuming([job.id for job in target.jobs]):
-            commands.resume(context, target, budget)
+            changes.resume(context, target, budget)
 
     def _drill(self, context, target):
         self._world.troubles.note(target.id)

@@ -1,5 +1,7 @@
 """What a user's commands do to a job: resume it, give it new code, change its policy, enter it."""
 
+from typing import Any
+
 from msgspec import UNSET
 from msgspec.structs import asdict, replace
 
@@ -7,7 +9,8 @@ from supervisor.core import work
 from supervisor.core.jobs import attempts
 from supervisor.core.machines import endings
 from supervisor.core.observations import Amend, Resume, Revise, Visit
-from supervisor.core.state import Drought, Instance, Rewind, Streaks
+from supervisor.core.spec import Spec
+from supervisor.core.state import Drought, Instance, Job, Rewind, Streaks
 from supervisor.core.step import Step
 
 _POLICY_KEYS = {
@@ -43,13 +46,17 @@ def resume(step: Step, request: Resume) -> None:
     step.log("resumed", "resumed on request" + (f", at {at.name}" if at else ""))
 
 
+def is_news(job: Job, revision: Revise) -> bool:
+    return revision.version > job.version and not job.removed
+
+
 def revise(step: Step, revision: Revise) -> None:
     """A machine runs one version, so `capacity` goes on to replace them all."""
     job, spec = step.job, revision.spec
-    if revision.version <= job.version or job.removed:
+    if not is_news(job, revision):
         return
     if job.spec.group:
-        if spec.budget is not None:
+        if (spec.budget or 0) > (job.group_budget or 0) and spec.budget is not None:
             _set_budget(step, spec.budget)
         # These are the group's to grant.
         spec = replace(spec, market=job.spec.market, budget=job.spec.budget)
@@ -61,16 +68,25 @@ def revise(step: Step, revision: Revise) -> None:
         attempts.stop(step, job.attempt, "now", "moved", step.view.timing.stop_grace_s)
 
 
+def _changes(request: Amend) -> dict[str, Any]:
+    return {name: value for name, value in asdict(request).items() if value is not UNSET}
+
+
+def amended(spec: Spec, request: Amend) -> Spec:
+    """But for the budget, which may be a group's."""
+    return replace(spec, **_changes(replace(request, budget=UNSET)))
+
+
 def amend(step: Step, request: Amend) -> None:
     job = step.job
-    changes = {name: value for name, value in asdict(request).items() if value is not UNSET}
     before = job.spec, job.group_budget
-    job.spec = replace(job.spec, **{k: v for k, v in changes.items() if k != "budget"})
+    job.spec = amended(job.spec, request)
     if request.budget is not UNSET:
         _set_budget(step, request.budget)
     if (job.spec, job.group_budget) != before:
         step.log(
-            "updated", f"changed on request: {', '.join(_POLICY_KEYS[name] for name in changes)}"
+            "updated",
+            f"changed on request: {', '.join(_POLICY_KEYS[name] for name in _changes(request))}",
         )
 
 

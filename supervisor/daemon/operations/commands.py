@@ -9,7 +9,7 @@ from supervisor.core.admission import groups
 from supervisor.core.admission.groups import Group
 from supervisor.core.machines import billing
 from supervisor.core.machines.pools import PoolEvent
-from supervisor.core.observations import Cancel, Drill, Observation, Remove, Resume
+from supervisor.core.observations import Cancel, Drill, Observation, Remove
 from supervisor.core.state import Job
 from supervisor.daemon.batches import Mapper
 from supervisor.daemon.errors import NotFound, RequestError, WrongState
@@ -129,31 +129,53 @@ def cancel(parts: Parts, target: Target) -> None:
         parts.reconciler.tell(target.id, Cancel())
 
 
-def resume(parts: Parts, target: Target, budget: float | None) -> None:
-    _demand_whole(parts, target)
+def resumable(parts: Parts, target: Target, *, may_be_none: bool = False) -> list[JobRecord]:
+    """An ended job, or the members of a group that have stopped short."""
+    demand_whole(parts, target)
     if group := target.records[0].profile.group:
         parts.admitter.finish_cancel(group, target.jobs)
         target = find(parts, target.id)
-    ended = [job for job in target.jobs if job.outcome and not job.removed]
-    ended = [job for job in ended if not (job.spec.group and job.outcome == "succeeded")]
-    if not ended:
-        removed = all(job.removed for job in target.jobs)
-        why = "its checkpoints were removed" if removed else "nothing of it has stopped short"
-        raise WrongState(f"{target.id} cannot be resumed: {why}")
-    first = ended[0]
-    payers = find(parts, first.spec.group).jobs if first.spec.group else ended
-    limit = groups.shared_budget(payers) if first.spec.group else first.spec.budget
-    spent = sum(billing.spent(job, parts.clock()) for job in payers)
+    ended = [r for r in target.records if r.job.outcome and not r.job.removed]
+    ended = [r for r in ended if not (r.job.spec.group and r.job.outcome == "succeeded")]
+    if ended or may_be_none:
+        return ended
+    why = "nothing of it has stopped short"
+    if all(job.removed for job in target.jobs):
+        why = "its checkpoints were removed"
+    elif any(job.outcome is None for job in target.jobs):
+        why += "; `update` changes a live job, and --at needs a `cancel` first"
+    raise WrongState(f"{target.id} cannot be resumed: {why}")
+
+
+class Spending(NamedTuple):
+    spent: float
+    limit: float | None
+
+
+def spending(parts: Parts, job: Job) -> Spending:
+    """Of the job, or of its whole group."""
+    payers = find(parts, job.spec.group).jobs if job.spec.group else [job]
+    limit = groups.shared_budget(payers) if job.spec.group else job.spec.budget
+    return Spending(sum(billing.spent(payer, parts.clock()) for payer in payers), limit)
+
+
+def demand_money(parts: Parts, job: Job, budget: float | None) -> None:
+    """That the job has something to spend, under a new budget or else under its own."""
+    spent, limit = spending(parts, job)
     if budget is not None and budget <= spent:
         raise RequestError(f"${spent:.2f} is already spent; give a budget above that")
-    if budget is not None and first.spec.group and limit is not None and budget < limit:
+    if budget is not None and job.spec.group and limit is not None and budget < limit:
         raise RequestError(f"a group's budget can only be raised; it is ${limit:.2f}")
     if budget is None and limit is not None and spent >= limit:
         raise WrongState(f"its budget of ${limit:.2f} is spent; raise it with --budget")
-    if budget is None and not first.spec.group and first.failure == "budget_exhausted":
-        raise WrongState(f"{target.id} stopped at its budget; raise it with --budget")
-    requests = {job.id: Resume(budget=budget, ended_at=job.ended_at) for job in ended}
-    list(parts.map(lambda job: parts.reconciler.tell(job, requests[job]), requests))
+    raised = budget is not None and budget != limit
+    if not raised and not job.spec.group and job.failure == "budget_exhausted":
+        raise WrongState(f"{job.id} stopped at its budget; raise it with --budget")
+
+
+def demand_data(job: Job, what: str) -> None:
+    if job.removed:
+        raise RequestError(f"{what} is of {job.id}, whose checkpoints and outputs were removed")
 
 
 def evict(parts: Parts, target: Target, notice_s: float | None, node: int) -> None:
@@ -174,10 +196,13 @@ def remove(parts: Parts, target: Target) -> None:
     """The record stays, so that what the job cost is not forgotten."""
     if any(job.outcome is None for job in target.jobs):
         raise WrongState(f"{target.id} has not ended; cancel it first")
+    if any(job.machines_kept_until for job in target.jobs):
+        raise WrongState(f"keep_failed holds a machine of {target.id}; `cancel` lets it go")
+    _demand_no_readers(parts, target)
     going = WrongState(f"{target.id} still has a machine that is shutting down; try again shortly")
     if any(job.instances for job in target.jobs):
         raise going
-    _demand_whole(parts, target)
+    demand_whole(parts, target)
 
     def remove_one(job: Job) -> bool:
         # One at a time, so that on a full disk each job's data makes room for the next record.
@@ -196,7 +221,16 @@ def remove(parts: Parts, target: Target) -> None:
                 delete_cache(parts.bucket, group)
 
 
-def _demand_whole(parts: Parts, target: Target) -> None:
+def _demand_no_readers(parts: Parts, target: Target) -> None:
+    """A job fetches its mounts again on each new machine."""
+    ids = {job.id for job in target.jobs}
+    for record in parts.mirror.current().values():
+        if record.job.outcome is None and not ids.isdisjoint(record.profile.reads):
+            reader = family_of(record.job.id)
+            raise WrongState(f"{reader} mounts what {target.id} stored; wait for it, or cancel it")
+
+
+def demand_whole(parts: Parts, target: Target) -> None:
     group = target.group
     if group and len(target.records) < group.size and parts.submits.is_open(group.id):
         raise WrongState(f"{target.id} is still being submitted; try again shortly")

@@ -8,7 +8,7 @@ from providers import base
 from supervisor.core.admission.groups import Group
 from supervisor.core.spec import Spec
 from supervisor.daemon.state.records import Profile, RankBy
-from supervisor.files.job import JobFile, is_url
+from supervisor.files.job import JobFile, is_url, job_source
 from workers.storage import protocol
 
 
@@ -43,12 +43,14 @@ def _seconds(span: timedelta | None) -> float | None:
     return None if span is None else span.total_seconds()
 
 
+def moment_of(deadline: datetime | timedelta, now: float) -> float:
+    return (
+        deadline.timestamp() if isinstance(deadline, datetime) else now + deadline.total_seconds()
+    )
+
+
 def spec_of(file: JobFile, now: float) -> Spec:
-    policy, deadline_at = file.policy, None
-    if isinstance(policy.deadline, datetime):
-        deadline_at = policy.deadline.timestamp()
-    elif policy.deadline is not None:
-        deadline_at = now + policy.deadline.total_seconds()
+    policy = file.policy
     return Spec(
         min_nodes=file.num_nodes.min,
         max_nodes=file.num_nodes.max,
@@ -57,7 +59,7 @@ def spec_of(file: JobFile, now: float) -> Spec:
         on_demand_after_s=_seconds(policy.on_demand_after),
         work_s=_seconds(policy.work),
         speeds=file.resources.speeds(),
-        deadline_at=deadline_at,
+        deadline_at=None if policy.deadline is None else moment_of(policy.deadline, now),
         budget=policy.budget,
         max_hourly_cost=file.resources.max_hourly_cost,
         max_failures=policy.max_failures,
@@ -66,6 +68,7 @@ def spec_of(file: JobFile, now: float) -> Spec:
         window_minutes=policy.window_minutes(),
         timezone=policy.timezone,
         priority=policy.priority,
+        after=file.after,
         max_runtime_s=_seconds(policy.max_runtime),
         keep_failed_s=policy.keep_failed.total_seconds(),
     )
@@ -94,6 +97,7 @@ def profile_of(file: JobFile) -> Profile:
         notify=file.policy.notify,
         page_after_failures=file.policy.page_after_failures,
         workdir=file.workdir,
+        reads=tuple(sorted({source.job for source in file.job_mounts().values()})),
     )
 
 
@@ -103,6 +107,14 @@ def _caching_of(file: JobFile, owner: str) -> protocol.Caching | None:
     return protocol.Caching(
         owner=owner, paths=file.cache, swept=tuple(file.sweep), image_id=file.resources.image_id
     )
+
+
+def _mount_of(path: str, source: str, uploads: Uploads) -> protocol.Mount:
+    if other := job_source(source):
+        return protocol.Mount(path=path, job=other.job, part=other.part)
+    if is_url(source):
+        return protocol.Mount(path=path, url=source)
+    return protocol.Mount(path=path, archive=uploads.mounts[path])
 
 
 def task_of(
@@ -115,12 +127,7 @@ def task_of(
     on_disk: bool,
 ) -> protocol.Task:
     """What all members have in common: each has its own id, variables, secrets and index."""
-    mounts = tuple(
-        protocol.Mount(path=path, url=source)
-        if is_url(source)
-        else protocol.Mount(path=path, archive=uploads.mounts[path])
-        for path, source in file.file_mounts.items()
-    )
+    mounts = tuple(_mount_of(path, source, uploads) for path, source in file.file_mounts.items())
     return protocol.Task(
         job="",
         run=file.run,
@@ -129,7 +136,7 @@ def task_of(
         mounts=mounts,
         container=protocol.Container(**file.container.model_dump()) if file.container else None,
         cache=_caching_of(file, owner),
-        array_size=file.member_count() if file.sweep or file.array else None,
+        array_size=file.member_count() if file.is_group else None,
         stall_after_s=_seconds(file.policy.stall_after),
         keep_failed_s=file.policy.keep_failed.total_seconds(),
         checkpoint_format=file.checkpoint.format,

@@ -7,7 +7,10 @@ from itertools import islice
 from secrets import token_hex
 from typing import NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from providers import base
+from supervisor.core import work
 from supervisor.core.jobs import deadline, market
 from supervisor.core.machines import placement
 from supervisor.core.machines.pools import View
@@ -42,8 +45,8 @@ class Plan(NamedTuple):
     warnings: list[str]
 
 
-def plan(fleet: Fleet, file: JobFile) -> Plan:
-    """Raises RequestError for a job that could never run."""
+def plan(fleet: Fleet, file: JobFile, so_far: Job | None = None) -> Plan:
+    """Raises RequestError for a job that could never run. `so_far` is one that gets a new file."""
     now, profile = fleet.clock(), profile_of(file)
     spec = spec_of(file, now)
     if profile.needs.reservation or not fleet.catalog.offers(profile):
@@ -67,11 +70,27 @@ def plan(fleet: Fleet, file: JobFile) -> Plan:
             why = f"the cheapest costs ${cheapest:.2f} an hour; raise resources.max_hourly_cost"
         raise RequestError("; ".join([f"no pool fits the job: {why}", *notes]))
     boot_s, top_speed = min(c.offer.boot_s for c in choices), max(c.speed for c in choices)
+    job = replace(so_far, spec=spec) if so_far else step.job
+    warnings = _demand_time(job, now, boot_s, top_speed)
+    warnings += fleet.catalog.reservation_warnings(profile) + _registry_warnings(file, choices)
+    return Plan(choices, left_out, notes + warnings + _network_warnings(fleet, profile, choices))
+
+
+def check_deadline(fleet: Fleet, job: Job, profile: Profile) -> list[str]:
+    """As at submit, for the work that a live job has left. Returns warnings."""
+    boots_s = [offer.boot_s for offer in fleet.catalog.known_offers(profile)]
+    boot_s = 0 if job.attempt else min(boots_s, default=0)
+    return _demand_time(job, fleet.clock(), boot_s, max(job.spec.speeds.values(), default=1))
+
+
+def _demand_time(job: Job, now: float, boot_s: float, top_speed: float) -> list[str]:
+    spec = replace(job.spec, work_s=work.left_s(job, now))
+    if job.begun and job.outcome is None:
+        spec = replace(spec, window_minutes=())  # it bounds only the start
     error, warnings = deadline.check(spec, now, boot_s, top_speed)
     if error:
         raise RequestError(error)
-    warnings += fleet.catalog.reservation_warnings(profile) + _registry_warnings(file, choices)
-    return Plan(choices, left_out, notes + warnings + _network_warnings(fleet, profile, choices))
+    return warnings
 
 
 def _registry_warnings(file: JobFile, choices: list[placement.Choice]) -> list[str]:

@@ -4,148 +4,181 @@ A group's request is stored before any member, and the leader finishes what a su
 undone. So a submit that is interrupted leaves a whole group or none.
 """
 
+import hashlib
 import secrets as random_ids
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol
 
 from cryptography.fernet import InvalidToken
 from msgspec.structs import replace
 
 from supervisor.core.admission.groups import member_id
-from supervisor.core.spec import Timeouts
-from supervisor.core.state import Event, Job
-from supervisor.daemon.batches import Mapper, for_each_despite_errors
-from supervisor.daemon.errors import RequestError
-from supervisor.daemon.fleet.bucket_access import BucketAccess
-from supervisor.daemon.operations import job_parts
+from supervisor.core.state import ADMIN, Event, Job
+from supervisor.daemon.batches import for_each_despite_errors
+from supervisor.daemon.operations import commands, dependencies, drafts, job_parts
 from supervisor.daemon.operations.job_parts import Uploads
-from supervisor.daemon.reconcile.admitter import Admitter
-from supervisor.daemon.reconcile.launch_requests import RequestBuilder, key_check
-from supervisor.daemon.reconcile.reconciler import Reconciler
-from supervisor.daemon.state.admissions import Admissions
+from supervisor.daemon.reconcile.agent_reports import checkpoint_of
+from supervisor.daemon.reconcile.reconciler import Contended
 from supervisor.daemon.state.records import JobRecord
-from supervisor.daemon.state.submits import Submit, Submits
-from supervisor.daemon.upkeep import archives
-from supervisor.files.config import Config
+from supervisor.daemon.state.submits import Submit
+from supervisor.daemon.upkeep.janitor import delete_job_data
 from supervisor.files.job import JobFile, Member
 from workers.storage import protocol, sealing
+from workers.storage.checkpoints import catalog
+from workers.storage.checkpoints.branch import branch
+from workers.storage.checkpoints.records import Layout
 
-VALUE_SHOWN = 200  # characters of a swept value that the record keeps
 MEMBERS_A_BATCH = 100  # between two looks for a cancel
 
 
-class Parts(archives.Holder, Protocol):
-    access: BucketAccess
-    admissions: Admissions
-    admitter: Admitter
-    builder: RequestBuilder
-    clock: Callable[[], float]
-    config: Config
-    map: Mapper
-    reconciler: Reconciler
-    submits: Submits
-    timing: Timeouts
+class Parts(drafts.Parts, commands.Parts, Protocol):
+    pass
+
+
+class OtherJob(NamedTuple):
+    """A checkpoint to start from."""
+
+    job: str  # an id or a name
+    at: str | None = None
 
 
 def submit(
-    parts: Parts, file: JobFile, secrets: dict[str, str], uploads: Uploads, owner: str = ""
+    parts: Parts,
+    file: JobFile,
+    secrets: dict[str, str],
+    uploads: Uploads,
+    family: str = "",
+    *,
+    user: str = ADMIN,
+    start: OtherJob | protocol.Mount | None = None,
 ) -> str:
     """The id of the job, or of the group. All of it is in the bucket when this returns."""
-    if missing := set(file.secrets) ^ set(secrets):
-        raise RequestError(
-            f"the job's secrets and those sent differ in {', '.join(sorted(missing))}"
-        )
-    now, is_group = parts.clock(), bool(file.sweep or file.array)
-    owner = owner or _new_id("g" if is_group else "j")
-    _hold_uploads(parts, file, uploads, owner)
-    draft = _Draft(parts, owner, now, file, secrets, uploads)
-    if not is_group:
-        parts.reconciler.create(draft.prepare(owner, file.members()[0]))
-        return owner
+    family = family or _id_of(file, random_ids.token_hex(6))
+    file = dependencies.resolve(parts, file)
+    drafts.secure_inputs(parts, family, file, secrets, uploads)
+    if isinstance(start, protocol.Mount) and start.archive:
+        drafts.hold_archive(parts, family, "the checkpoint to start from", start.archive)
     request = Submit(
-        id=owner,
-        at=now,
+        id=family,
+        at=parts.clock(),
         file=file.model_dump(mode="json"),
-        sealed_secrets=sealing.seal(secrets, parts.builder.job_key(owner)) if secrets else None,
+        sealed_secrets=sealing.seal(secrets, parts.builder.job_key(family)) if secrets else None,
         workdir_archive=uploads.workdir,
         mount_archives=dict(uploads.mounts),
+        user=user,
     )
-    parts.store.acquire(_lease(owner))
+    if isinstance(start, OtherJob):
+        request = _with_copy_of(parts, request, start)
+    else:
+        request = replace(request, start_from=start)
+    recorder = _Recorder(parts, request, file, secrets)
+    if not file.is_group:
+        parts.reconciler.create(recorder.prepare(family, file.members()[0]))
+        return family
+    parts.store.acquire(_lease(family))
     try:
         parts.submits.begin(request)
-        draft.record_members()
+        recorder.record_members()
     finally:
-        parts.store.release(_lease(owner))
-    return owner
+        parts.store.release(_lease(family))
+    return family
+
+
+class Claim(NamedTuple):
+    family: str
+    is_taken: bool  # by an earlier submit with the same key
+
+
+@contextmanager
+def claim(parts: Parts, file: JobFile, user: str, key: str | None) -> Iterator[Claim]:
+    """The id follows from the user and the key, so the job's own record remembers them."""
+    if key is None:
+        yield Claim("", is_taken=False)
+        return
+    digits = hashlib.sha256(f"{user}\0{key}".encode()).hexdigest()[:12]
+    if not parts.store.acquire(lease := _lease(digits)):
+        raise Contended  # the first submit with this key is still under way
+    try:
+        job, group = f"j{digits}", f"g{digits}"
+        if parts.submits.is_open(group):  # first: its members are all recorded before it ends
+            _finish(parts, group)
+            yield Claim(group, is_taken=True)
+        elif parts.records.newest(member_id(group, 0)):
+            yield Claim(group, is_taken=True)
+        elif parts.reconciler.tell(job):  # its daemon may have died before Redis heard of it
+            yield Claim(job, is_taken=True)
+        else:
+            yield Claim(_id_of(file, digits), is_taken=False)
+    finally:
+        parts.store.release(lease)
 
 
 def finish_abandoned(parts: Parts) -> None:
-    """The leader's duty. The lease only saves work: members are recorded create-only."""
-
-    def finish(group: str) -> None:
-        if parts.store.acquire(_lease(group)):
-            try:
-                if request := parts.submits.read(group):
-                    _reopen(parts, request).record_members()
-            finally:
-                parts.store.release(_lease(group))
-
-    for_each_despite_errors(finish, parts.submits.all_open())
+    """The leader's duty."""
+    for_each_despite_errors(lambda group: _finish(parts, group), parts.submits.all_open())
 
 
-class _Draft:
-    """The job, or the members, of one submit."""
+def _finish(parts: Parts, group: str) -> None:
+    """The lease only saves work: members are recorded create-only."""
+    if parts.store.acquire(_lease(group)):
+        try:
+            if request := parts.submits.read(group):
+                _reopen(parts, request).record_members()
+        finally:
+            parts.store.release(_lease(group))
+
+
+def _with_copy_of(parts: Parts, request: Submit, source: OtherJob) -> Submit:
+    """A group gets a copy too, so that its members can be recorded whatever the parent does."""
+    parent = commands.find(parts, source.job, latest=True).only().job
+    commands.demand_data(parent, "the checkpoint to start from")
+    commit = catalog.find_commit(parts.bucket, parent.id, source.at)
+    try:
+        copy = branch(parts.bucket, parent.id, request.id, commit, parts.map)
+    except Exception:
+        delete_job_data(parts.bucket, request.id)
+        raise
+    return replace(request, checkpoint=copy, parent=parent.id)
+
+
+class _Recorder:
+    """Records the job, or the members, of one submit."""
 
     def __init__(
-        self,
-        parts: Parts,
-        owner: str,
-        at: float,
-        file: JobFile,
-        secrets: dict[str, str],
-        uploads: Uploads,
+        self, parts: Parts, request: Submit, file: JobFile, secrets: dict[str, str]
     ) -> None:
-        self._parts, self._at, self._file, self._secrets = parts, at, file, secrets
-        self._group = job_parts.group_of(file, owner)
-        self._spec = job_parts.spec_of(file, at)
-        held = set(filter(None, job_parts.archives_of(file, uploads).values()))
-        self._profile = replace(
-            job_parts.profile_of(file),
-            archives=tuple(sorted(held)),
-            workdir_archive=uploads.workdir if file.workdir else None,
-        )
-        self._task = job_parts.task_of(
-            file,
-            uploads,
-            owner=owner,
-            heartbeat_s=parts.config.timing.heartbeat.total_seconds(),
-            # A gang's survivors wait for as long as a replacement may take.
-            boot_limit_s=parts.timing.ready_limit_s if file.setup else parts.timing.boot_limit_s,
-            on_disk=parts.access.cloud is None,
-        )
+        self._parts, self._request, self._file = parts, request, file
+        self._group = job_parts.group_of(file, request.id)
+        uploads = Uploads(request.workdir_archive, request.mount_archives)
+        self._draft = drafts.Draft(parts, request.id, request.at, file, secrets, uploads)
 
     def prepare(self, job_id: str, member: Member) -> JobRecord:
-        """Stores the job's task, and returns its first record."""
-        at, spec, profile, sealed = self._at, self._spec, self._profile, None
-        job = Job(id=job_id, name=member.name, spec=spec, submitted_at=at, phase_since=at)
+        """Stores the job's task and first checkpoint, and returns its first record."""
+        request, bucket, at = self._request, self._parts.bucket, self._request.at
+        spec, profile, task = self._draft.version(job_id, member)
+        job = Job(
+            id=job_id,
+            name=member.name,
+            owner=request.user,
+            spec=spec,
+            submitted_at=at,
+            phase_since=at,
+            admitted=not spec.after,
+        )
         if member.index is not None:
             job.spec = replace(spec, group=self._group.id, group_index=member.index, budget=None)
             job.admitted, job.group_budget = False, spec.budget
-            values = {name: member.envs[name][:VALUE_SHOWN] for name in self._file.sweep}
-            profile = replace(profile, group=self._group, values=values)
-        if self._secrets:
-            job_key = self._parts.builder.job_key(job_id)
-            sealed = sealing.seal(self._secrets, job_key)
-            profile = replace(profile, key_check=key_check(job_key))
-        task = replace(
-            self._task,
-            job=job_id,
-            envs=member.envs,
-            sealed_secrets=sealed,
-            array_index=member.index,
-        )
-        self._parts.bucket.put(protocol.task_key(job_id), protocol.encode(task))
-        events = (Event(at, "submitted", f"submitted as {job.name}"),)
+            profile = replace(profile, group=self._group)
+        origin = f", from {request.start_from.path}" if request.start_from else ""
+        if commit := request.checkpoint:
+            if job_id != request.id:
+                commit = branch(bucket, request.id, job_id, commit, map)
+            job.checkpoint = checkpoint_of(commit)
+            origin = f", from {commit.name} of {request.parent}"
+        task = replace(task, start_from=request.start_from)
+        bucket.put(protocol.task_key(job_id), protocol.encode(task))
+        events = (Event(at, "submitted", f"submitted as {job.name}{origin}"),)
         return JobRecord(revision=1, job=job, profile=profile, events=events, wake_at=at)
 
     def record_members(self) -> None:
@@ -168,9 +201,13 @@ class _Draft:
             if reading.admission.revision != before.admission.revision:
                 parts.admitter.finish_cancel(group, batch)
         parts.submits.end(group.id)
+        if self._request.checkpoint:
+            keys = Layout(group.id)
+            for prefix in (keys.commits, keys.blobs):
+                parts.bucket.delete([entry.key for entry in parts.bucket.list(prefix)])
 
 
-def _reopen(parts: Parts, request: Submit) -> _Draft:
+def _reopen(parts: Parts, request: Submit) -> _Recorder:
     secrets = {}
     try:
         if request.sealed_secrets:
@@ -179,22 +216,12 @@ def _reopen(parts: Parts, request: Submit) -> _Draft:
         raise protocol.BadRecord(
             f"{request.id} was submitted under another secrets_key; give all daemons the same"
         ) from None
-    uploads = Uploads(request.workdir_archive, request.mount_archives)
-    file = JobFile.model_validate(request.file)
-    return _Draft(parts, request.id, request.at, file, secrets, uploads)
+    return _Recorder(parts, request, JobFile.model_validate(request.file), secrets)
 
 
-def _new_id(kind: str) -> str:
-    return kind + random_ids.token_hex(6)
+def _id_of(file: JobFile, digits: str) -> str:
+    return ("g" if file.is_group else "j") + digits
 
 
-def _lease(group: str) -> str:
-    return f"submit/{group}"
-
-
-def _hold_uploads(parts: Parts, file: JobFile, uploads: Uploads, owner: str) -> None:
-    for what, sha256 in job_parts.archives_of(file, uploads).items():
-        if sha256:
-            archives.hold(parts, sha256, owner)
-        if sha256 is None or parts.bucket.stat(protocol.archive_key(sha256)) is None:
-            raise RequestError(f"{what} has not been uploaded; PUT it to /v1/archives first")
+def _lease(name: str) -> str:
+    return f"submit/{name}"

@@ -44,6 +44,18 @@ def last_report(bucket: Bucket, instance: str) -> Reported | None:
         return None
 
 
+def checkpoint_of(commit: protocol.Commit, skew_s: float = 0) -> Checkpoint:
+    return Checkpoint(
+        attempt=commit.attempt,
+        sequence=commit.sequence,
+        name=commit.name[:MAX_TEXT],
+        size_bytes=max(commit.size_bytes, 0),
+        saved_at=commit.saved_at + skew_s,
+        committed_at=commit.committed_at + skew_s,
+        progress=None if commit.progress is None else min(max(commit.progress, 0), 1),
+    )
+
+
 def _startup(times: protocol.Startup, skew_s: float) -> Startup:
     fetches = list(times.fetches_s.items())[:MAX_FETCHES]
     return Startup(
@@ -58,19 +70,6 @@ def _startup(times: protocol.Startup, skew_s: float) -> Startup:
 def _observation(report: protocol.Report, skew_s: float) -> Reported:
     def when(moment: float | None) -> float | None:
         return None if moment is None else moment + skew_s
-
-    def checkpoint(commit: protocol.Commit | None) -> Checkpoint | None:
-        if commit is None:
-            return None
-        return Checkpoint(
-            attempt=commit.attempt,
-            sequence=commit.sequence,
-            name=commit.name[:MAX_TEXT],
-            size_bytes=max(commit.size_bytes, 0),
-            saved_at=commit.saved_at + skew_s,
-            committed_at=commit.committed_at + skew_s,
-            progress=None if commit.progress is None else min(max(commit.progress, 0), 1),
-        )
 
     notice = ending = None
     if report.notice:
@@ -98,10 +97,10 @@ def _observation(report: protocol.Report, skew_s: float) -> Reported:
         shutting_down=report.shutting_down,
         rebooting=report.rebooting,
         attempt=report.attempt,
-        restored=checkpoint(report.restored),
+        restored=checkpoint_of(report.restored, skew_s) if report.restored else None,
         started_at=when(report.started_at),
         exit=ending,
-        commit=checkpoint(report.commit),
+        commit=checkpoint_of(report.commit, skew_s) if report.commit else None,
         metrics={name[:200]: value for name, value in islice(report.metrics.items(), MAX_METRICS)},
         troubles={kind: detail[:MAX_TEXT] for kind, detail in report.troubles.items()},
         notes=tuple(

@@ -18,9 +18,10 @@ from msgspec.structs import replace
 
 from supervisor.core.conditions import Condition
 from supervisor.core.effects import Effect, due_effects
+from supervisor.core.jobs import steering
 from supervisor.core.jobs.lifecycle import Decision, decide
 from supervisor.core.machines.pools import View, claims
-from supervisor.core.observations import ClockSetBack, Grant, Observation, Revoke
+from supervisor.core.observations import ClockSetBack, Grant, Observation, Revise, Revoke
 from supervisor.core.spec import MAX_CLOCK_SKEW_S, Timeouts
 from supervisor.core.state import Instance, Job
 from supervisor.daemon.errors import DecisionFailed
@@ -29,7 +30,13 @@ from supervisor.daemon.fleet.cloud_calls import Call, Calls, Rank
 from supervisor.daemon.fleet.pool_stats import PoolStatsStore
 from supervisor.daemon.reconcile.last_words import last_words
 from supervisor.daemon.reconcile.performer import Performer
-from supervisor.daemon.state.records import REVISIONS_STAY_S, JobRecord, Records, UnreadableJob
+from supervisor.daemon.state.records import (
+    REVISIONS_STAY_S,
+    JobRecord,
+    Profile,
+    Records,
+    UnreadableJob,
+)
 from supervisor.daemon.state.store import REDELIVER_S, Envelope, Store
 from workers.storage.bucket import Bucket, BucketError
 
@@ -78,9 +85,11 @@ class Reconciler:
     def create(self, record: JobRecord) -> None:
         job = record.job.id
         self._store.begin_write(job, self._clock() + REDELIVER_S)
-        # Ids are random, so a taken key is this very write, repeated after a lost reply.
-        self._records.append(record)
-        self._store.save(job, record)
+        # A taken key is this write after a lost reply, or another submit with the same key.
+        if self._records.append(record):
+            self._store.save(job, record)
+        else:
+            self._catch_up(job)
         self._store.wake([job], self._clock())
 
     def create_waiting(self, record: JobRecord, observations: Sequence[Observation]) -> None:
@@ -100,11 +109,16 @@ class Reconciler:
         else:
             self.tell(job, *observations)
 
-    def tell(self, job: str, *observations: Observation) -> JobRecord | None:
-        """Record a request before it is acknowledged. Its effects are left to the workers."""
+    def tell(
+        self, job: str, *observations: Observation, profile: Profile | None = None
+    ) -> JobRecord | None:
+        """Record a request before it is acknowledged. Its effects are left to the workers.
+
+        `profile` goes with a `Revise`, and is stored in the same write.
+        """
         # A request that seems to change nothing writes nothing, so it cannot find a newer revision.
         self._catch_up(job)
-        record = self._decide(job, observations).record
+        record = self._decide(job, observations, profile).record
         # A large sweep's launches wait their turn, as any new job's do, behind evictions.
         routine = all(isinstance(observation, Grant | Revoke) for observation in observations)
         self._store.wake([job], self._clock() if routine else 0)
@@ -212,19 +226,23 @@ class Reconciler:
             times.append(record.wake_at)
         self._store.schedule(job, record.revision, min(times, default=None))
 
-    def _decide(self, job: str, observations: Sequence[Observation]) -> Decided:
+    def _decide(
+        self, job: str, observations: Sequence[Observation], profile: Profile | None = None
+    ) -> Decided:
         with self._turn_at(job):
             for _ in range(CONTENDED_RETRIES):
                 with suppress(Contended):
-                    return self._decide_once(job, observations)
-            return self._decide_once(job, observations)
+                    return self._decide_once(job, observations, profile)
+            return self._decide_once(job, observations, profile)
 
     def _turn_at(self, job: str) -> AbstractContextManager[bool]:
         """Only for speed: this daemon's threads would lose many races against each other."""
         with self._turns_lock:
             return self._turns.setdefault(job, threading.RLock())
 
-    def _decide_once(self, job: str, observations: Sequence[Observation]) -> Decided:
+    def _decide_once(
+        self, job: str, observations: Sequence[Observation], profile: Profile | None
+    ) -> Decided:
         began = self._clock()
         opened = self._store.open(job)
         record = self._catch_up(job) if opened.suspect or not opened.record else opened.record
@@ -234,8 +252,12 @@ class Reconciler:
             junk = opened.queued
         else:
             ended = record.job.outcome is not None and not observations
+            is_revised = any(
+                steering.is_news(record.job, o) for o in observations if isinstance(o, Revise)
+            )
+            profile = profile if profile and is_revised else record.profile
             view = View(
-                offers=() if ended else self._catalog.known_offers(record.profile),
+                offers=() if ended else self._catalog.known_offers(profile),
                 pool_stats=self._pools.pool_stats(),
                 timing=self._timing,
                 heard_until=opened.heard_until,
@@ -250,7 +272,7 @@ class Reconciler:
             decision = self._ask_core(record, seen, view, now, began)
             if unheard := last_words(self._bucket, record.job, decision.job):
                 decision = self._ask_core(record, [*unheard, *seen], view, now, began)
-            record = self._commit(replace(record, decided_at=now), decision, began)
+            record = self._commit(replace(record, profile=profile, decided_at=now), decision, began)
             probe = decision.probe
         if opened.queued:
             if junk:

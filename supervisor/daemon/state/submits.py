@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from supervisor.core.state import ADMIN
 from workers.storage import protocol
 from workers.storage.bucket import Bucket
 from workers.storage.versions import decode_whole
@@ -18,6 +19,10 @@ class Submit(protocol.Record, frozen=True, kw_only=True):
     sealed_secrets: str | None  # under the key of `id`
     workdir_archive: str | None
     mount_archives: dict[str, str]
+    user: str = ADMIN
+    start_from: protocol.Mount | None = None
+    checkpoint: protocol.Commit | None = None  # to start from, as copied under `id`
+    parent: str | None = None  # the job that it was copied from
 
 
 def _key(group: str) -> str:

@@ -150,9 +150,11 @@ def _floor(job: Job) -> Serial | None:
 
     Until the attempt has stored its start, a machine that was given up can still add a newer one.
     """
+    newest = job.checkpoint and (job.checkpoint.attempt, job.checkpoint.sequence)
+    if job.rewind and job.rewind.to == newest:
+        return Serial(*job.rewind.to)
     if not job.instances:
         return None
-    newest = job.checkpoint and (job.checkpoint.attempt, job.checkpoint.sequence)
     starting = job.attempts and job.attempts[-1].running_at is None
     return Serial(*(job.orders.checkpoint if starting else newest) or NO_CHECKPOINT)
 
