@@ -1,6 +1,7 @@
 """What jobs leave behind: events, logs, checkpoints and outputs."""
 
 import json
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
@@ -10,6 +11,7 @@ from supervisor.api import schemas, views
 from supervisor.api.common import Limit, TheContext, TheTarget
 from supervisor.daemon.context import Context
 from supervisor.daemon.errors import RequestError
+from supervisor.daemon.state.mirror import Rebuilding
 from supervisor.daemon.state.records import JobRecord
 from workers.storage.checkpoints import catalog
 from workers.storage.logs import read_logs, tail_cursor
@@ -28,8 +30,11 @@ def list_events(
 ) -> schemas.Page[schemas.EventView]:
     """Of all jobs, oldest first: the last few, or those after the cursor."""
     found = context.store.recent_events(cursor or None, limit)
+    records: dict[str, JobRecord] = {}
+    with suppress(Rebuilding):
+        records = context.mirror.current()
     return schemas.Page(
-        items=[views.event_view(job, event) for _, job, event in found],
+        items=[views.event_view(job, event, records.get(job)) for _, job, event in found],
         cursor=found[-1][0] if found else cursor or "0-0",
         more=bool(cursor) and len(found) == limit,
     )
@@ -87,17 +92,26 @@ def pull_output(context: TheContext, target: TheTarget) -> StreamingResponse:
 
 
 @router.get("/jobs/{job}/checkpoint", response_class=StreamingResponse, responses=_TAR)
-def pull_checkpoint(context: TheContext, target: TheTarget) -> StreamingResponse:
+def pull_checkpoint(
+    context: TheContext,
+    target: TheTarget,
+    at: Annotated[
+        str | None, Query(description="A checkpoint's id, or the newest of this name; no other.")
+    ] = None,
+) -> StreamingResponse:
     """A tar of the newest checkpoint that verifies, with what was written after it."""
-    return _export(context, target.only(), "checkpoint")
+    return _export(context, target.only(), "checkpoint", at)
 
 
 def _export(
-    context: Context, record: JobRecord, what: Literal["checkpoint", "output"]
+    context: Context,
+    record: JobRecord,
+    what: Literal["checkpoint", "output"],
+    at: str | None = None,
 ) -> StreamingResponse:
     job = record.job
     winner = job.attempt_count if job.outcome == "succeeded" else None
-    tar, commit, warnings = catalog.export(context.bucket, job.id, what, winner)
+    tar, commit, warnings = catalog.export(context.bucket, job.id, what, winner, at)
     about = schemas.PullView(
         checkpoint=views.checkpoint_view(commit) if commit else None,
         warnings=[warning[:_WARNING_CHARACTERS] for warning in warnings],

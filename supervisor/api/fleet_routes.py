@@ -1,36 +1,52 @@
 """The deployment as a whole: machines, pools and money."""
 
+import re
 from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Annotated
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Query, Request
+from redis import RedisError
 
 from providers.base import CloudEvent, Unsupported
 from providers.local.provider import Adapter as LocalProvider
-from supervisor.api import schemas, views
+from supervisor.api import cost_views, schemas, views
 from supervisor.api.common import JobCursor, Limit, TheContext, TheIndex
-from supervisor.api.job_index import page_of
+from supervisor.api.job_filters import TheScope
+from supervisor.api.job_index import page_by_rank, page_of
+from supervisor.api.pool_views import pool_views
 from supervisor.api.threads import asks_a_cloud
-from supervisor.core.jobs.cost import eviction_rate_per_hour
-from supervisor.core.machines.pools import UNKNOWN, PoolOffer, scope_key
-from supervisor.daemon.context import Context
 from supervisor.daemon.errors import NotFound, RequestError
 from supervisor.daemon.operations import commands
-from supervisor.daemon.state.records import Profile
+from supervisor.daemon.state.mirror import Rebuilding
+from supervisor.daemon.state.records import JobRecord
+
+NAMES_LISTED = 200
 
 router = APIRouter(prefix="/v1", tags=["fleet"])
 
 
 @router.get("/fleet")
-def get_fleet(context: TheContext, index: TheIndex) -> schemas.FleetView:
-    records = context.mirror.current().values()
+def get_fleet(context: TheContext, index: TheIndex, scope: TheScope) -> schemas.FleetView:
+    """The total includes the retired jobs, unless it is of an owner or a label."""
+    records = scope.within(context.mirror.current().values())
     jobs = [record.job for record in records if not record.job.removed]
+    retired = index.retired_cost(records) if scope.is_whole else None
     return schemas.FleetView(
         name=context.config.name,
         jobs=Counter(job.state for job in jobs),
         machines=Counter(i.market for job in jobs for i in job.instances if i.launched_at),
         hourly_cost=views.hourly_cost(jobs),
-        total=views.cost_view(context, index, None, "total", records, whole_fleet=True),
+        total=cost_views.total(context, index, records, retired),
+        omits_retired=not scope.is_whole and index.has_retired(),
+        owners=_commonest(record.job.owner for record in records),
+        labels=_commonest(f"{k}={v}" for r in records for k, v in r.profile.labels.items()),
     )
+
+
+def _commonest(names: Iterable[str]) -> list[str]:
+    return sorted(name for name, _ in Counter(names).most_common(NAMES_LISTED))
 
 
 @router.get("/instances")
@@ -40,6 +56,9 @@ def list_instances(context: TheContext) -> list[schemas.InstanceView]:
     clouds = context.clouds
     listings = context.cloud_map(lambda at: clouds.take_turn(*at).machines(at[1]), clouds.regions())
     machines = [machine for found in listings for machine in found if machine.state != "gone"]
+    known: dict[str, JobRecord] = {}
+    with suppress(RedisError, Rebuilding):  # the providers' word matters most when Redis is down
+        known = context.mirror.current()
     return [
         schemas.InstanceView(
             id=machine.instance,
@@ -48,6 +67,8 @@ def list_instances(context: TheContext) -> list[schemas.InstanceView]:
             market=machine.market,
             launched_at=machine.launched_at,
             cloud_id=machine.cloud_id,
+            name=known[machine.job].job.name if machine.job in known else None,
+            values=known[machine.job].profile.values if machine.job in known else {},
         )
         for machine in sorted(machines, key=lambda machine: machine.launched_at)
     ]
@@ -57,44 +78,7 @@ def list_instances(context: TheContext) -> list[schemas.InstanceView]:
 @asks_a_cloud
 def list_pools(context: TheContext) -> list[schemas.PoolView]:
     """The local pools, those that fit a job that has not ended, and those ever measured."""
-    records = context.mirror.current().values()
-    wants = (r.profile for r in records if r.job.outcome is None)
-    distinct = {(each.needs, each.infra, each.image_id): each for each in wants}
-    profiles = [Profile(infra=("local",)), *distinct.values()]
-    offers = {o.pool: o for profile in profiles for o in context.catalog.offers(profile)}
-    for key, stats in context.pools.pool_stats().items():
-        pool, _, market = key.partition(" ")
-        if market == "spot" and stats.launches and pool.count("/") == 2 and pool not in offers:
-            provider, zone, kind = pool.split("/")
-            offers[pool] = PoolOffer(
-                pool=pool, provider=provider, region="", zone=zone, instance_type=kind
-            )
-    live = Counter(i.offer.pool for r in records for i in r.job.instances if i.launched_at)
-    return [_pool(context, offers[pool], live[pool]) for pool in sorted(offers)]
-
-
-def _pool(context: Context, offer: PoolOffer, instances: int) -> schemas.PoolView:
-    stats = context.pools.pool_stats().get(scope_key(offer, "spot"), UNKNOWN)
-    provider = context.clouds.providers.get(offer.provider)
-    local = provider if isinstance(provider, LocalProvider) and offer.priced_at else None
-    return schemas.PoolView(
-        pool=offer.pool,
-        spot_price=offer.spot_price,
-        on_demand_price=offer.on_demand_price,
-        priced_at=offer.priced_at or None,
-        accelerators=f"{offer.accelerator}:{offer.gpus}" if offer.gpus else None,
-        capacity=local.capacity(offer.pool) if local else None,
-        instances=instances,
-        launches=stats.launches,
-        refusals=stats.refusals,
-        evictions=stats.evictions,
-        evictions_per_hour=eviction_rate_per_hour(stats),
-        lived_s=stats.lived_s,
-        lifetimes_s=list(stats.lifetimes_s),
-        droughts_s=list(stats.droughts_s),
-        resting_until=stats.cooldown_until if stats.cooldown_until > context.clock() else None,
-        answer=stats.refusal.text if stats.refusal and stats.refusals_in_a_row else None,
-    )
+    return pool_views(context)
 
 
 @router.put("/pools/capacity", status_code=204)
@@ -121,14 +105,35 @@ def post_event(request: Request, body: schemas.EventRequest) -> schemas.Accepted
 
 @router.get("/cost")
 def get_cost(
-    context: TheContext, index: TheIndex, job: str = "", cursor: JobCursor = "", limit: Limit = 100
+    *,
+    context: TheContext,
+    index: TheIndex,
+    scope: TheScope,
+    job: str = "",
+    by: Annotated[
+        str, Query(description="`owner` or `label:KEY`: a total for each, dearest first.")
+    ] = "",
+    cursor: JobCursor = "",
+    limit: Limit = 100,
 ) -> schemas.CostPage:
-    """Of every job, or of one job or group. The total of every job includes the retired."""
-    records = commands.find(context, job).records if job else index.newest_first()
-    page = page_of(records, cursor, limit)
+    """Of every job, or of one job or group. Only the total of every job includes the retired."""
+    if not re.fullmatch("|owner|label:.+", by):
+        raise RequestError(f"costs are totalled by `owner` or by `label:KEY`, not {by[:100]!r}")
+    every = commands.find(context, job, latest=True).records if job else index.newest_first()
+    records, any_retired = scope.within(every), not job and index.has_retired()
+    retired = index.retired_cost(records) if any_retired and scope.is_whole else None
+    if by:
+        totals = cost_views.totals_by(context, index, records, by)
+        items, cursor, more = page_by_rank(totals, cursor, limit)
+    else:
+        listed, cursor, more = page_of(records, cursor, limit)
+        items = [cost_views.of_job(context, index, record) for record in listed]
     return schemas.CostPage(
-        items=[views.cost_view(context, index, r.job.id, r.job.name, [r]) for r in page.records],
-        cursor=page.cursor,
-        more=page.more,
-        total=views.cost_view(context, index, None, "total", records, whole_fleet=not job),
+        items=items,
+        cursor=cursor,
+        more=more,
+        total=cost_views.total(context, index, records, retired),
+        by=by or None,
+        retired=cost_views.total(context, index, [], retired, "retired") if retired else None,
+        omits_retired=any_retired and not scope.is_whole,
     )

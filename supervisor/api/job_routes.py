@@ -1,15 +1,19 @@
 """Looking at jobs."""
 
+from collections import Counter
 from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from supervisor.api import schemas, steering_routes, views
+from supervisor.api import job_filters, schemas, steering_routes, views
 from supervisor.api.common import JobCursor, Limit, TheContext, TheIndex, TheTarget
-from supervisor.api.job_index import page_of
+from supervisor.api.job_filters import Metrics, TheScope
+from supervisor.api.job_index import JobIndex, page_by_rank, page_of
 from supervisor.core.state import State
+from supervisor.daemon.context import Context
+from supervisor.daemon.errors import RequestError
 from supervisor.daemon.operations import commands
-from supervisor.daemon.state.records import members_by_group
+from supervisor.daemon.state.records import JobRecord
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 router.include_router(steering_routes.router)
@@ -17,55 +21,82 @@ router.include_router(steering_routes.router)
 
 @router.get("/jobs")
 def list_jobs(
+    *,
     context: TheContext,
     index: TheIndex,
+    scope: TheScope,
     state: Annotated[list[State], Query(default_factory=list)],
     group: str = "",
-    search: Annotated[str, Query(description="Part of an id or a name.")] = "",
+    search: Annotated[str, Query(description="Part of an id, a name or a swept value.")] = "",
+    ranked: Annotated[bool, Query(description="Best first, if the group has `rank_by`.")] = False,
     cursor: JobCursor = "",
     limit: Limit = 100,
-) -> schemas.Page[schemas.JobView]:
+) -> schemas.JobPage:
     """Newest first, without those that were removed. A group's members are listed one by one."""
-    search, now = search.casefold(), context.clock()
-    page = page_of(
-        commands.find(context, group).records if group else index.newest_first(),
-        cursor,
-        limit,
-        lambda job: (
-            not job.removed
-            and (not state or job.state in state)
-            and (search in job.id or search in job.name.casefold())
-        ),
-    )
-    items = [views.job_view(record.job, now) for record in page.records]
-    return schemas.Page(items=items, cursor=page.cursor, more=page.more)
+    if ranked and not group:
+        raise RequestError("only a group's members can be ranked; name the group too")
+    every = commands.find(context, group, latest=True).records if group else index.newest_first()
+    found = [record for record in scope.within(every) if not record.job.removed]
+    if search := search.casefold():
+        found = [record for record in found if job_filters.matches(record, search)]
+    counts = Counter(record.job.state for record in found)
+    if state:
+        found = [record for record in found if record.job.state in state]
+    if ranked and (by := views.latest_version(every).profile.rank_by):
+        metrics = _metrics(context, found)
+        page = page_by_rank(job_filters.best_first(found, by, metrics), cursor, limit)
+    else:
+        page = page_of(found, cursor, limit)
+        metrics = _metrics(context, page.items)
+    items = views.job_views(page.items, index, context.clock(), metrics)
+    return schemas.JobPage(items=items, cursor=page.cursor, more=page.more, counts=counts)
 
 
 @router.get("/groups")
 def list_groups(
-    context: TheContext, index: TheIndex, cursor: JobCursor = "", limit: Limit = 100
+    context: TheContext,
+    index: TheIndex,
+    scope: TheScope,
+    cursor: JobCursor = "",
+    limit: Limit = 100,
 ) -> schemas.Page[schemas.JobView]:
     """Sweeps and arrays, newest first, without those that were removed."""
     by_first_member = {
         members[0].job.id: commands.Target(group, members, members[0].profile.group)
-        for group, members in members_by_group(context.mirror.current()).items()
-        if not all(member.job.removed for member in members)
+        for group, members in index.groups().items()
+        if any(scope.covers(member) and not member.job.removed for member in members)
     }
     page = page_of(index.newest_first(), cursor, limit, lambda job: job.id in by_first_member)
     now = context.clock()
-    items = [views.target_view(by_first_member[r.job.id], index, now) for r in page.records]
+    items = [views.target_view(by_first_member[r.job.id], index, now) for r in page.items]
     return schemas.Page(items=items, cursor=page.cursor, more=page.more)
 
 
 @router.get("/find")
-def find_job(context: TheContext, index: TheIndex, job: str) -> schemas.JobView:
+def find_job(
+    context: TheContext,
+    index: TheIndex,
+    job: str,
+    latest: Annotated[
+        bool, Query(description="Of several with this name, the live one, or else the newest.")
+    ] = False,
+) -> schemas.JobView:
     """As /v1/jobs/{job}, for any name, even one that a path cannot hold."""
-    return views.target_view(commands.find(context, job), index, context.clock())
+    return _view(context, index, commands.find(context, job, latest=latest))
 
 
 @router.get("/jobs/{job}")
 def get_job(context: TheContext, index: TheIndex, target: TheTarget) -> schemas.JobView:
-    return views.target_view(target, index, context.clock())
+    return _view(context, index, target)
+
+
+def _view(context: Context, index: JobIndex, target: commands.Target) -> schemas.JobView:
+    metrics = None if target.group else _metrics(context, target.records)
+    return views.target_view(target, index, context.clock(), metrics)
+
+
+def _metrics(context: Context, records: list[JobRecord]) -> Metrics:
+    return {record.job.id: record.job.metrics for record in records}
 
 
 @router.get("/jobs/{job}/machines")

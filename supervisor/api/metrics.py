@@ -33,7 +33,7 @@ from workers.storage.protocol import BadRecord
 
 PATIENCE_S = 4  # well inside Prometheus's default scrape timeout of 10 s
 MAX_POOLS = 200
-USES = ("waiting", "booting", "restoring", "useful", "lost")
+USES = ("waiting", "booting", "restoring", "useful", "lost", "checkpointing")
 
 Labelled = Mapping[Any, float]  # by a tuple of label values
 

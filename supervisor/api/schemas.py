@@ -16,6 +16,7 @@ Time = Annotated[
     float, PlainSerializer(rfc3339, str), WithJsonSchema({"type": "string", "format": "date-time"})
 ]
 MachineState = Literal["requested", "booting", "ready", "working", "noticed", "terminating", "gone"]
+PoolFlag = Literal["no_capacity", "full", "refusing"]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 ShortText = Annotated[str, Field(min_length=1, max_length=1000), text(4000)]
 
@@ -91,6 +92,9 @@ class AttemptView(BaseModel):
     kept_until: Time | None  # work after this was lost, or is not saved yet
     resumed_from: str | None
     startup: StartupView | None = None  # None on machines that had run before
+    version: int  # of the job's code and settings
+    checkpointing_s: float  # on the save that it was asked for, up to `kept_until`
+    lost_s: float | None  # None until it has ended, and if its command never ran
 
 
 class CheckpointView(BaseModel):
@@ -123,6 +127,11 @@ class MachineView(BaseModel):
     cost: float
 
 
+class RankByView(BaseModel):
+    metric: str
+    goal: Literal["min", "max"]
+
+
 class JobView(BaseModel):
     """A job. For a group, `members` counts its jobs by state and `attempts` is empty."""
 
@@ -148,6 +157,30 @@ class JobView(BaseModel):
     slack_s: float | None = None  # time to the deadline, less the work left
     refusals: dict[str, str] = {}  # "POOL MARKET" -> its last answer
     alerts: list[str] = []  # the kinds that it raises
+    gist: str  # the reason, on one line
+    owner: str
+    labels: dict[str, str]
+    values: dict[str, str] = {}  # a member's, of the variables that are swept
+    metrics: dict[str, float | None] = {}  # the latest of each; None is not a number
+    rank_by: RankByView | None
+    version: int  # of its code and settings
+    priority: int
+    after: list[str]  # the jobs and groups that must succeed before it starts
+    workdir: str | None  # where it was on the submitter's disk
+    workdir_archive: str | None
+    saving: float
+    saving_fraction: float | None
+    budget_spent: float | None = None  # for a member, by its whole group
+    budget_left: float | None = None
+    outran_estimate: bool = False  # it has run for all of policy.work, so what is left is unknown
+    finish_at: Time | None = None  # if it runs from now on
+    machines_kept_until: Time | None  # after a crash, by policy.keep_failed
+    shutting_down: int  # machines that it has done with, and that may still bill
+    can_drill: bool = False  # it is running undisturbed
+
+
+class JobPage(Page[JobView]):
+    counts: dict[State, int]  # of every page, and whichever states were asked for
 
 
 class EventView(BaseModel):
@@ -157,6 +190,8 @@ class EventView(BaseModel):
     message: str
     instance: str | None
     attempt: int | None
+    name: str | None = None  # the job's, among the events of all jobs
+    values: dict[str, str] = {}
 
 
 class LogPartView(BaseModel):
@@ -173,6 +208,8 @@ class InstanceView(BaseModel):
     market: Market
     launched_at: Time
     cloud_id: str
+    name: str | None  # the job's, if it is known
+    values: dict[str, str]
 
 
 class PoolView(BaseModel):
@@ -193,7 +230,10 @@ class PoolView(BaseModel):
     lifetimes_s: list[float]
     droughts_s: list[float]
     resting_until: Time | None
-    answer: str | None  # why it refuses, if its last answer was a refusal
+    answer: str | None  # why it refuses, while it does
+    flag: PoolFlag | None  # why a spot launch would fail now, as far as is known
+    last_refusal: str | None  # however long ago
+    refused_at: Time | None
 
 
 class CostView(BaseModel):
@@ -213,10 +253,18 @@ class CostView(BaseModel):
     useful_s: float
     lost_s: float
     checkpointing_s: float
+    hourly_cost: float
+    job_count: int  # without the retired
+    owner: str | None = None  # None for a total of several owners' jobs
+    labels: dict[str, str] = {}
+    values: dict[str, str] = {}
 
 
 class CostPage(Page[CostView]):
     total: CostView  # of every page
+    by: str | None  # what each item is the total of; None if they are jobs
+    retired: CostView | None  # the part of the total that is in no item
+    omits_retired: bool  # some jobs are retired, and a filtered total cannot count them
 
 
 class FleetView(BaseModel):
@@ -225,6 +273,9 @@ class FleetView(BaseModel):
     machines: dict[Market, int]
     hourly_cost: float
     total: CostView
+    omits_retired: bool
+    owners: list[str]  # the commonest among these jobs, by name
+    labels: list[str]  # likewise, each as KEY=VALUE
 
 
 class Stake(BaseModel):

@@ -1,23 +1,22 @@
 """Jobs, as the API shows them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any
 
+from supervisor import reasons
 from supervisor.api import schemas
+from supervisor.api.job_filters import Metrics
 from supervisor.api.job_index import JobIndex
 from supervisor.core import work
 from supervisor.core.admission import groups
-from supervisor.core.jobs import cost
 from supervisor.core.machines import billing
 from supervisor.core.state import Attempt, Checkpoint, Event, Instance, Job, State
-from supervisor.daemon.context import Context
 from supervisor.daemon.operations.commands import Target
 from supervisor.daemon.state.records import JobRecord
 from workers.storage.checkpoints.records import Serial
 from workers.storage.protocol import Commit
-
-STORAGE_PER_GB_MONTH = 0.023  # a typical list price for a cloud's standard class
-MONTH_S = 30 * 86400
 
 # A group is in the first of these states that any of its members is in.
 STATES: tuple[State, ...] = (
@@ -37,65 +36,168 @@ def hourly_cost(jobs: Iterable[Job]) -> float:
     return sum(machine.price for machine in machines if machine.billed_until is None)
 
 
-def target_view(target: Target, index: JobIndex, now: float) -> schemas.JobView:
+def target_view(
+    target: Target, index: JobIndex, now: float, metrics: Metrics | None = None
+) -> schemas.JobView:
     if target.group is None:
-        return job_view(target.jobs[0], now)
+        return job_views(target.records, index, now, metrics)[0]
     jobs = target.jobs
     counts = Counter(job.state for job in jobs)
-    report = index.cost(jobs, now)
+    reason = ", ".join(f"{counts[state]} {state}" for state in STATES if counts[state])
     ended = all(job.outcome for job in jobs)
     return schemas.JobView(
         id=target.id,
         name=target.group.name,
         state=next(state for state in STATES if counts[state]),
-        reason=", ".join(f"{counts[state]} {state}" for state in STATES if counts[state]),
-        cost=report.cost,
+        reason=reason,
+        gist=reason,
         attempts=[],
-        submitted_at=jobs[0].submitted_at,
         ended_at=max(job.ended_at or 0 for job in jobs) if ended else None,
-        machine_count=sum(len(job.instances) for job in jobs),
-        hourly_cost=hourly_cost(jobs),
-        on_demand_cost=report.on_demand_cost,
-        budget=groups.shared_budget(jobs),
         members=counts,
-        removed=all(job.removed for job in jobs),
         progress=counts["succeeded"] / len(jobs),
         alerts=sorted({condition.kind for job in jobs for condition in job.conditions}),
+        **_of_one_or_many(target.records, index, now),
+        **_budget(groups.shared_budget(jobs), jobs, index, now),
     )
 
 
-def job_view(job: Job, now: float) -> schemas.JobView:
-    report, newest = cost.job_cost(job, now), None if job.removed else job.checkpoint
+def job_views(
+    records: list[JobRecord], index: JobIndex, now: float, metrics: Metrics | None = None
+) -> list[schemas.JobView]:
+    """Without `metrics`, each job has those that its record holds."""
+
+    @cache
+    def group_budget(group: str) -> dict[str, Any]:
+        members = [record.job for record in index.groups().get(group, ())]
+        return _budget(groups.shared_budget(members), members, index, now)
+
+    def view(record: JobRecord) -> schemas.JobView:
+        job = record.job
+        if job.spec.group:
+            # What a retired group spent is not in memory, so its members give only the limit.
+            budget = group_budget(job.spec.group) or {"budget": job.group_budget}
+        else:
+            budget = _budget(job.spec.budget, [job], index, now)
+        shared = _of_one_or_many([record], index, now) | budget
+        return _job_view(record, now, metrics[job.id] if metrics else job.metrics, shared)
+
+    return list(map(view, records))
+
+
+def latest_version(records: Iterable[JobRecord]) -> JobRecord:
+    return max(records, key=lambda record: record.job.version)
+
+
+def _of_one_or_many(records: list[JobRecord], index: JobIndex, now: float) -> dict[str, Any]:
+    """What a job and a group have alike. A group's settings are its latest version's."""
+    jobs = [record.job for record in records]
+    latest = latest_version(records)
+    job, profile, report = latest.job, latest.profile, index.cost(jobs, now)
+    by = profile.rank_by
+    return {
+        "submitted_at": jobs[0].submitted_at,
+        "removed": all(job.removed for job in jobs),
+        "owner": job.owner,
+        "labels": profile.labels,
+        "rank_by": by and schemas.RankByView(metric=by.metric, goal=by.goal),
+        "version": job.version,
+        "priority": job.spec.priority,
+        "after": list(job.spec.after),
+        "workdir": profile.workdir,
+        "workdir_archive": profile.workdir_archive,
+        "cost": report.cost,
+        "on_demand_cost": report.on_demand_cost,
+        "saving": report.saving,
+        "saving_fraction": report.saving_fraction,
+        "hourly_cost": hourly_cost(jobs),
+        "machine_count": sum(len(job.instances) for job in jobs),
+        "shutting_down": sum(map(_shutting_down, jobs)),
+        "machines_kept_until": max(
+            filter(None, (job.machines_kept_until for job in jobs)), default=None
+        ),
+    }
+
+
+def _budget(limit: float | None, payers: list[Job], index: JobIndex, now: float) -> dict[str, Any]:
+    if limit is None:
+        return {}
+    spent = index.cost(payers, now).cost
+    return {"budget": limit, "budget_spent": spent, "budget_left": max(limit - spent, 0)}
+
+
+def _shutting_down(job: Job) -> int:
+    """Only of a job that has ended. A live one's reason says what its machines are doing."""
+    kept = job.machines_kept_until is not None
+    return sum(not (kept and i.usable) for i in job.instances) if job.outcome else 0
+
+
+def _job_view(
+    record: JobRecord, now: float, metrics: Mapping[str, float | None], shared: dict[str, Any]
+) -> schemas.JobView:
+    job = record.job
+    newest, outran = None if job.removed else job.checkpoint, has_outrun_estimate(job, now)
+    running_s = None if job.outcome or outran else _running_left_s(job, now)
     return schemas.JobView(
         id=job.id,
         name=job.name,
         state=job.state,
         reason=job.reason,
-        cost=report.cost,
+        gist=reasons.gist(job.reason),
         attempts=list(_attempts(job)),
-        submitted_at=job.submitted_at,
         ended_at=job.ended_at,
-        machine_count=len(job.instances),
-        hourly_cost=hourly_cost([job]),
-        on_demand_cost=report.on_demand_cost,
-        budget=job.group_budget if job.spec.group else job.spec.budget,
         group=job.spec.group,
         index=job.spec.group_index if job.spec.group else None,
-        removed=job.removed,
+        values=record.profile.values,
+        metrics=dict(metrics),
         checkpoint=checkpoint_view(newest) if newest else None,
         progress=_progress(job, now),
         deadline=job.spec.deadline_at,
-        slack_s=None if job.outcome else work.slack_s(job, now),
+        slack_s=slack_s(job, now),
+        outran_estimate=outran and job.outcome is None,
+        finish_at=None if running_s is None else now + running_s,
         refusals={} if job.outcome else job.answers,
         alerts=[condition.kind for condition in job.conditions],
+        can_drill=_can_drill(job),
+        **shared,
     )
 
 
+def has_outrun_estimate(job: Job, now: float) -> bool:
+    """A job that reports its own progress corrects the estimate, and so cannot outrun it."""
+    work_s = job.spec.work_s
+    if work_s is None or job.progress_kept is not None or job.outcome == "succeeded":
+        return False
+    return job.work_kept_s + work.unsaved_s(job, now) >= work_s
+
+
+def slack_s(job: Job, now: float) -> float | None:
+    """Of a job that has outrun its estimate, only that the deadline has passed can be known."""
+    if job.outcome or job.spec.deadline_at is None:
+        return None
+    if has_outrun_estimate(job, now):
+        return job.spec.deadline_at - now if now > job.spec.deadline_at else None
+    return work.slack_s(job, now)
+
+
+def _running_left_s(job: Job, now: float) -> float | None:
+    slack = work.slack_s(job, now)
+    return None if slack is None else (job.spec.deadline_at or 0) - now - slack
+
+
 def _progress(job: Job, now: float) -> float | None:
+    if has_outrun_estimate(job, now):
+        return None
     left_s, progress = work.left_s(job, now), job.progress_kept
     if progress is None and left_s is not None and job.spec.work_s:
         progress = 1 - left_s / job.spec.work_s
     return 1 if progress is not None and job.outcome == "succeeded" else progress
+
+
+def _can_drill(job: Job) -> bool:
+    attempt = job.attempt
+    if job.outcome or not attempt or attempt.stop == "now":
+        return False
+    return all((member := job.instance(name)) and member.usable for name in attempt.members)
 
 
 def _attempts(job: Job) -> Iterator[schemas.AttemptView]:
@@ -126,6 +228,7 @@ def _startup(attempt: Attempt, idle_since: float) -> schemas.StartupView | None:
 
 
 def _attempt(attempt: Attempt, idle_since: float) -> schemas.AttemptView:
+    ended_at, kept_until = attempt.ended_at, attempt.kept_until
     return schemas.AttemptView(
         number=attempt.number,
         pool=attempt.pool,
@@ -138,6 +241,9 @@ def _attempt(attempt: Attempt, idle_since: float) -> schemas.AttemptView:
         kept_until=attempt.kept_until,
         resumed_from=attempt.resumed_from,
         startup=_startup(attempt, idle_since),
+        version=attempt.version,
+        checkpointing_s=attempt.checkpointing_s,
+        lost_s=None if ended_at is None or kept_until is None else max(ended_at - kept_until, 0),
     )
 
 
@@ -189,7 +295,7 @@ def checkpoint_view(stored: Checkpoint | Commit) -> schemas.CheckpointView:
     )
 
 
-def event_view(job: str, event: Event) -> schemas.EventView:
+def event_view(job: str, event: Event, record: JobRecord | None = None) -> schemas.EventView:
     return schemas.EventView(
         at=event.at,
         job=job,
@@ -197,40 +303,6 @@ def event_view(job: str, event: Event) -> schemas.EventView:
         message=event.message,
         instance=event.instance,
         attempt=event.attempt,
+        name=record.job.name if record else None,
+        values=record.profile.values if record else {},
     )
-
-
-def cost_view(
-    context: Context,
-    index: JobIndex,
-    job: str | None,
-    name: str,
-    records: Collection[JobRecord],
-    *,
-    whole_fleet: bool = False,
-) -> schemas.CostView:
-    now = context.clock()
-    report = index.cost((record.job for record in records), now)
-    if whole_fleet:
-        report = cost.total([report, index.retired_cost(records)])
-    gb_months = sum(_stored_gb_s(record, now) for record in records) / MONTH_S
-    bucket_estimate = gb_months * STORAGE_PER_GB_MONTH if context.access.cloud else 0
-    figures = {field: getattr(report, field) for field in report.__struct_fields__}
-    return schemas.CostView(
-        id=job,
-        name=name,
-        saving=report.saving,
-        saving_fraction=report.saving_fraction,
-        break_even_hours=report.break_even_hours,
-        storage_estimate=bucket_estimate + figures.pop("disk_estimate"),
-        **figures,
-    )
-
-
-def _stored_gb_s(record: JobRecord, now: float) -> float:
-    """As if `keep` checkpoints like the newest, with nothing shared, were kept from the start."""
-    job = record.job
-    if job.checkpoint is None:
-        return 0
-    until = (job.ended_at or now) if job.removed else now
-    return record.profile.keep * job.checkpoint.size_bytes / 1e9 * (until - job.submitted_at)

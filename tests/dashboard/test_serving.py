@@ -6,12 +6,10 @@ from pathlib import Path
 
 import httpx
 import pytest
-from msgspec.structs import replace
 
 from supervisor.api import dashboard
-from supervisor.core.admission.groups import Group, member_id
+from supervisor.core.admission.groups import Group
 from supervisor.core.conditions import SEVERITY
-from supervisor.core.spec import Spec
 from tests.support import staged_fleet
 from tests.support.deployment import Deployment
 from tests.support.waiting import free_port, wait_for
@@ -24,9 +22,7 @@ def failed_together(count):
     group = Group(id="gfailed", name="doomed", size=count)
     for n in range(count):
         stints = [staged_fleet.Stint(staged_fleet.L4, 1, "crashed")]
-        record = staged_fleet.staged(member_id(group.id, n), f"run-{n}", stints, group=group)
-        record.job.spec, record.job.failure = Spec(group=group.id, group_index=n), "job_failed"
-        yield replace(record, wake_at=0)
+        yield staged_fleet.paged(staged_fleet.member(group, n, stints))
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +66,7 @@ def test_the_digest_puts_what_is_still_going_wrong_first_and_says_what_is_at_sta
 
 
 def test_the_digest_names_few_jobs_but_counts_and_finds_them_all(staged):
-    jobs = staged.get("/v1/jobs", search="run-")["items"]
+    jobs = staged.get("/v1/jobs", search="doomed-")["items"]
 
     for job in jobs:
         [found] = staged.get("/v1/alerts/digest", job=job["id"])["items"]
@@ -87,6 +83,60 @@ def test_a_group_is_listed_once_with_its_members_costs(staged):
     assert newer["name"] == "doomed"
     assert group["members"] == {"succeeded": 5, "cancelled": 1}
     assert group["cost"] == pytest.approx(sum(job["cost"] for job in members))
+
+
+def names(staged, path="/v1/jobs", **params):
+    return [item["name"] for item in staged.get(path, **params)["items"]]
+
+
+def test_lists_and_totals_are_narrowed_alike_by_owner_and_by_every_label(staged):
+    assert names(staged, owner="ana") == ["reward-model-v4", "llama-8b-pretrain"]
+    assert names(staged, label=["team=llm", "stage=rlhf"]) == ["reward-model-v4"]
+    assert names(staged, owner="bo", label="team=llm") == []
+    assert names(staged, "/v1/groups", label="team=speech") == ["lr-sweep"]
+
+    jobs = staged.get("/v1/jobs", owner="bo")
+    fleet, costs = staged.get("/v1/fleet", owner="bo"), staged.get("/v1/cost", owner="bo")
+    assert fleet["jobs"] == jobs["counts"] == {"recovering": 1, "succeeded": 5, "cancelled": 1}
+    spent = pytest.approx(sum(job["cost"] for job in jobs["items"]))
+    assert (fleet["total"]["cost"], costs["total"]["cost"]) == (spent, spent)
+
+
+@pytest.mark.parametrize(
+    ("by", "dearest_first"),
+    [("owner", ["ana", "chen", "bo", "admin"]), ("label:team", ["llm", "", "speech", "search"])],
+)
+def test_totals_by_owner_or_label_add_up_to_the_whole_and_are_paged(staged, by, dearest_first):
+    first = staged.get("/v1/cost", by=by, limit=3)
+    rest = staged.get("/v1/cost", by=by, cursor=first["cursor"])
+
+    rows = first["items"] + rest["items"]
+    assert ([row["name"] for row in rows], first["more"]) == (dearest_first, True)
+    assert sum(row["job_count"] for row in rows) == rest["total"]["job_count"] == 27
+    assert sum(row["cost"] for row in rows) == pytest.approx(rest["total"]["cost"], rel=1e-3)
+
+
+def test_a_sweep_is_ranked_by_its_metric_with_the_unmeasured_last(staged):
+    first = staged.get("/v1/jobs", group="lr-sweep", ranked=True, limit=4)
+    rest = staged.get("/v1/jobs", group="lr-sweep", ranked=True, cursor=first["cursor"])
+
+    rates = [job["values"]["LR"] for job in first["items"] + rest["items"]]
+    assert rates == ["1e-4", "3e-4", "3e-5", "1e-5", "1e-3", "3e-3"]
+    assert names(staged, search="lr=3E-4") == ["lr-sweep-3"]
+
+
+@pytest.mark.parametrize(
+    ("path", "advice"),
+    [
+        ("/v1/jobs?label=team", "KEY=VALUE"),
+        ("/v1/fleet?label==llm", "KEY=VALUE"),
+        ("/v1/cost?by=label:", "`label:KEY`"),
+        ("/v1/jobs?ranked=true", "name the group"),
+    ],
+)
+def test_a_filter_that_means_nothing_is_refused_with_advice(staged, path, advice):
+    reply = staged.api.get(path)
+    assert (reply.status_code, advice in reply.json()["error"]) == (400, True)
 
 
 @pytest.mark.system

@@ -6,11 +6,13 @@ Their clouds are not configured, so the daemon decides on them but can launch an
 import time
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from supervisor.core.admission.groups import Group, member_id
 from supervisor.core.machines.pools import PoolOffer, Refusal
 from supervisor.core.spec import Spec
 from supervisor.core.state import Attempt, Bill, Checkpoint, Event, Instance, Job
-from supervisor.daemon.state.records import JobRecord, Profile, Records
+from supervisor.daemon.state.records import JobRecord, Profile, RankBy, Records
 from workers.storage.bucket import Bucket
 
 HOUR = 3600
@@ -35,6 +37,7 @@ class Stint(NamedTuple):
     hours: float
     end: str | None = None
     market: str = "spot"
+    version: int = 1
 
 
 def staged(job_id, name, stints, *, ago_s=0, size_bytes=2_100_000_000, group=None, **spec):
@@ -62,12 +65,36 @@ def staged(job_id, name, stints, *, ago_s=0, size_bytes=2_100_000_000, group=Non
     return JobRecord(revision=1, job=job, profile=profile, events=tuple(events), wake_at=wake_at)
 
 
+def owned(record, owner, **labels):
+    record.job.owner = owner
+    return with_profile(record, labels=labels)
+
+
+def with_profile(record, **changes):
+    return replace(record, profile=replace(record.profile, **changes))
+
+
+def member(group, index, stints, values=None, **options):
+    name = f"{group.name}-{index}"
+    record = staged(member_id(group.id, index), name, stints, group=group, **options)
+    record.job.spec = replace(record.job.spec, group=group.id, group_index=index)
+    return with_profile(record, values=values or {})
+
+
+def paged(record, reason=None):
+    """A job that has just failed, and that the daemon is yet to page about."""
+    record.job.failure, record.job.reason = "job_failed", reason or record.job.reason
+    return replace(record, wake_at=0)
+
+
 def _live(job, stint, at, size_bytes, events):
     number = job.attempt_count = job.launch_count = job.attempt_count + 1
+    job.version = stint.version
     machine, until = f"{job.id}-{number}", at + stint.hours * HOUR
     running_at = at + BOOT_S + RESTORE_S
     attempt = Attempt(
         number=number,
+        version=stint.version,
         members=(machine,),
         addresses=("",),
         pool=stint.pool,
@@ -119,7 +146,7 @@ def _account(job, stint, attempt, at, until):
     )
     machine = {"market": stint.market, "launched_at": at, "ready_at": at + BOOT_S}
     if stint.end is None:
-        machine |= {"state": "ready", "offer": offer, "requested_at": at}
+        machine |= {"state": "ready", "offer": offer, "requested_at": at, "version": job.version}
         job.instances = [Instance(id=attempt.members[0], **machine)]
         job.attempt, job.phase = attempt, "running"
         job.reason = f"running in {stint.pool} ({stint.market})"
@@ -150,27 +177,36 @@ def working_day():
     """A few jobs in every state, a sweep, and one job that has paged."""
     stints = [Stint(H100_A, 7.3, "evicted"), Stint(H100_B, 4.2, "lost")]
     stints += [Stint(H100_B, 2.2, "moved", "on-demand"), Stint(H100_G, 5.6, "evicted")]
-    stints += [Stint(H100_A, 3.7)]
+    stints += [Stint(H100_A, 3.7, version=2)]
     large = {"size_bytes": 96_400_000_000, "work_h": 36, "deadline_h": 48, "budget": 1500}
-    yield staged("k7d2mq4x", "llama-8b-pretrain", stints, **large)
-    yield _refused()
-    yield staged("w3hr8ncz", "reward-model-v4", [Stint(A100_B, 2.2)], work_h=5, deadline_h=9)
-    yield staged("b5tq2fja", "embed-corpus", [Stint(L4, 1.1, "lost"), Stint(L4, 4.2)], work_h=6)
+    yield owned(staged("k7d2mq4x", "llama-8b-pretrain", stints, **large), "ana", team="llm")
+    refused = refused_job("t6zj3bhm", "whisper-finetune")
+    yield owned(refused, "bo", team="speech")
+    reward = staged("w3hr8ncz", "reward-model-v4", [Stint(A100_B, 2.2)], work_h=5, deadline_h=9)
+    yield owned(reward, "ana", team="llm", stage="rlhf")
+    stints = [Stint(L4, 1.1, "lost"), Stint(L4, 4.2)]
+    yield owned(staged("b5tq2fja", "embed-corpus", stints, work_h=6), "chen", team="search")
     done = [Stint(H100_G, 9, "evicted"), Stint(H100_A, 12, "succeeded")]
-    yield staged("p9xe6vug", "sdxl-lora", done, ago_s=1.5 * HOUR, work_h=21, deadline_h=30)
+    lora = staged("p9xe6vug", "sdxl-lora", done, ago_s=1.5 * HOUR, work_h=21, deadline_h=30)
+    yield owned(lora, "chen")
     yield staged("c4ny7sdk", "vit-batch-4096", [Stint(A100_A, 0.3, "crashed")], ago_s=30 * HOUR)
+    yield from _sweep()
+
+
+def _sweep():
     sweep = Group(id="g2fa8rwe", name="lr-sweep", size=6)
-    for n, rate in enumerate(("1e-5", "3e-5", "1e-4", "3e-4", "1e-3", "3e-3")):
-        stints = [Stint(L4, 3, "succeeded" if n < 5 else "cancelled")]
-        place = {"ago_s": 33 * HOUR, "group": sweep, "group_index": n, "work_h": 3}
-        record = staged(member_id(sweep.id, n), f"lr-sweep LR={rate}", stints, **place)
-        record.job.spec = Spec(work_s=3 * HOUR, group=sweep.id, group_index=n)
-        yield record
+    losses = {"1e-5": 1.92, "3e-5": 1.41, "1e-4": 0.874, "3e-4": 0.912, "1e-3": 2.6, "3e-3": None}
+    for n, (rate, loss) in enumerate(losses.items()):
+        stints = [Stint(L4, 3, "succeeded" if loss else "cancelled")]
+        record = member(sweep, n, stints, {"LR": rate, "SEED": "2"}, ago_s=33 * HOUR, work_h=3)
+        record.job.metrics = {"loss": loss, "step": 3000} if loss else {}
+        record = with_profile(record, rank_by=RankBy(metric="loss", goal="min"))
+        yield owned(record, "bo", team="speech")
 
 
-def _refused():
+def refused_job(job_id, name):
     stints = [Stint(A100_B, 3.4, "evicted"), Stint(A100_A, 2.6, "evicted")]
-    record = staged("t6zj3bhm", "whisper-finetune", stints, ago_s=1380, work_h=10, deadline_h=14)
+    record = staged(job_id, name, stints, ago_s=1380, work_h=10, deadline_h=14)
     job = record.job
     job.drought.refused_since = job.phase_since
     job.phase = "waiting"
