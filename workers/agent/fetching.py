@@ -33,7 +33,7 @@ def fetch_archive(bucket: Bucket, sha256: str, destination: Path, scratch: Path)
     key = protocol.archive_key(sha256)
     if bucket.get_range(key, 0, 1) is None:  # unlike `stat`, this raises for a missing bucket
         raise SetupFailed(f"{key} is missing from the bucket; submit the job again")
-    with _blaming(f"unpack {key}"), tempfile.TemporaryFile(dir=scratch) as file:
+    with blaming(f"unpack {key}"), tempfile.TemporaryFile(dir=scratch) as file:
         digest = hashlib.sha256()
         for chunk in bucket.stream(key):
             digest.update(chunk)
@@ -77,9 +77,9 @@ class Destination(NamedTuple):
 def fetch_archived_mount(
     bucket: Bucket, sha256: str, destination: Destination, scratch: Path
 ) -> None:
-    with _blaming(f"copy to {destination.path}"), tempfile.TemporaryDirectory(dir=scratch) as temp:
+    with blaming(f"copy to {destination.path}"), tempfile.TemporaryDirectory(dir=scratch) as temp:
         fetch_archive(bucket, sha256, Path(temp), scratch)
-        _move(Path(temp, MOUNT_ENTRY), destination.path, destination.may_replace)
+        move_over(Path(temp, MOUNT_ENTRY), destination.path, destination.may_replace)
 
 
 def place_mount(fetched: Path, mount: Mount, destination: Destination) -> None:
@@ -87,15 +87,15 @@ def place_mount(fetched: Path, mount: Mount, destination: Destination) -> None:
     path = destination.path
     if mount.url and fetched.is_file() and path.is_dir():
         path /= mount.url.rpartition("/")[2]
-    with _blaming(f"copy to {path}"):
-        _move(fetched, path, destination.may_replace)
+    with blaming(f"copy to {path}"):
+        move_over(fetched, path, destination.may_replace)
 
 
-def _move(source: Path, path: Path, may_replace: bool) -> None:
+def move_over(source: Path, path: Path, may_replace: bool) -> None:
     """A folder is merged with one that is there."""
     if source.is_dir() and not source.is_symlink() and path.is_dir():
         for entry in source.iterdir():
-            _move(entry, path / entry.name, may_replace)
+            move_over(entry, path / entry.name, may_replace)
     elif may_replace or not os.path.lexists(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)
@@ -105,8 +105,15 @@ def _move(source: Path, path: Path, may_replace: bool) -> None:
 class BucketMount:
     """An object or a prefix in any bucket. A second `fetch` picks up where the first failed."""
 
-    def __init__(self, url: str, destination: Destination, options: dict[str, str]) -> None:
+    def __init__(
+        self,
+        url: str,
+        destination: Destination,
+        options: dict[str, str],
+        named_by: str = "file_mounts",
+    ) -> None:
         self._url = url
+        self._named_by = named_by
         self._scheme, _, location = url.partition("://")
         self._name, _, key = location.partition("/")
         self._key = key.strip("/")
@@ -120,7 +127,7 @@ class BucketMount:
 
     def fetch(self) -> None:
         """Raises BucketError when the source does not answer or refuses."""
-        with _blaming(f"copy {self._url} to {self._path}"):
+        with blaming(f"copy {self._url} to {self._path}"):
             try:
                 bucket, files = self._list_in_its_region({})
             except BucketError as refusal:
@@ -166,7 +173,7 @@ class BucketMount:
             name = Path(self._key).name if self._path.is_dir() else ""
             return bucket, {entry: self._path / name}
         if not below:
-            raise SetupFailed(f"there is nothing at {self._url}; check it under file_mounts")
+            raise SetupFailed(f"there is nothing at {self._url}; check it under {self._named_by}")
         files = {other: self._path / other.key.removeprefix(prefix) for other in below}
         folders = {parent for path in files.values() for parent in path.parents}
         return bucket, {other: path for other, path in files.items() if path not in folders}
@@ -202,7 +209,7 @@ def _for_azure_account(account: str, options: dict[str, str]) -> dict[str, str]:
 
 
 @contextmanager
-def _blaming(action: str) -> Iterator[None]:
+def blaming(action: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, EOFError, tarfile.TarError, zlib.error) as error:

@@ -12,7 +12,6 @@ from workers.agent.attempt import LOG_LIMIT_S, SETTLE_S, STOPPING_TICK_S, was_di
 from workers.agent.caching import Cache
 from workers.agent.command import Command, describe_failure
 from workers.agent.fetching import (
-    BucketMount,
     Destination,
     SetupFailed,
     fetch_archive,
@@ -22,17 +21,16 @@ from workers.agent.fetching import (
 )
 from workers.agent.job import Job
 from workers.agent.runners import RegistryError
+from workers.agent.sources import JobMount, Sources
 from workers.agent.watch import Check, Watch
 from workers.agent.workspace import recreate
 from workers.checkpoints.parallel import for_each
 from workers.storage.bucket import BucketError
 from workers.storage.checkpoints.errors import Abandoned
 from workers.storage.logs import setup_stream
-from workers.storage.protocol import Mount, Startup, task_key
+from workers.storage.protocol import Mount, Startup
 
 PREPARE_LIMIT_S = 6 * 3600  # a hung setup must not keep a machine for ever
-# Between tries of a mount's source or a registry: a little over three minutes in all, by default.
-RETRY_PAUSES_IN_HEARTBEATS = (0.2, 1, 3, 6, 10)
 
 
 class Spoiled(Exception):
@@ -46,12 +44,13 @@ class Preparation:
         self, job: Job, bucket_options: dict[str, str], watch: Watch, check: Check
     ) -> None:
         self._job = job
-        self._bucket_options = bucket_options
+        self._sources = Sources(job.task, job.bucket, bucket_options, job.note)
         self._watch = watch
         self._check_outside = check
         self._give_up_at = time.monotonic() + PREPARE_LIMIT_S
         self._is_over = threading.Event()
         self._staging = job.workspace.scratch / "mounts"
+        self._job_mounts: dict[Mount, JobMount] = {}
         self._took_s: dict[str, float] = {}
         self._cache = Cache(job, job.task.cache) if job.task.cache else None
 
@@ -115,6 +114,7 @@ class Preparation:
         yield code
         image = partial(self._try_a_few_times, job.runner.fetch, RegistryError)
         yield self._start("image", image) if task.container else self._watch.beside(image)
+        self._await([self._watch.beside(self._find_job_mounts)])  # the cache's key needs them
         if task.mounts:
             yield self._start("mounts", self._fetch_mounts)
         if cache:
@@ -170,6 +170,12 @@ class Preparation:
         except SetupFailed as error:
             cache.give_up(str(error))
 
+    def _find_job_mounts(self) -> None:
+        for mount in self._job.task.mounts:
+            if mount.job:
+                find = partial(JobMount, self._job.bucket, mount.job, mount.part)
+                self._job_mounts[mount] = self._watch.persist(find, self._sleep)
+
     def _fetch_mounts(self) -> None:
         recreate(self._staging)
         for_each(self._job.task.mounts, self._fetch_mount, self._is_over.is_set)
@@ -182,9 +188,12 @@ class Preparation:
             fetch = partial(fetch_archived_mount, bucket, mount.archive, to, workspace.downloads)
             self._watch.persist(fetch, self._sleep)
         elif mount.url:
-            same_cloud = mount.url.partition("://")[0] == bucket.url.partition("://")[0]
-            source = BucketMount(mount.url, to, self._bucket_options if same_cloud else {})
-            self._try_a_few_times(source.fetch, BucketError)
+            self._sources.fetch_url(mount.url, to, "file_mounts", self._is_over.is_set)
+        elif mount.job:
+            fetch = partial(
+                self._job_mounts[mount].fetch, to, workspace.downloads, self._is_over.is_set
+            )
+            self._watch.persist(fetch, self._sleep)
 
     def _staged(self, mount: Mount) -> Path | None:
         """Where a mount waits for its turn, if it lies over the code or over another mount."""
@@ -203,21 +212,7 @@ class Preparation:
         return Destination(path, may_replace=on_own_disk or self._job.boot.cloud != "local")
 
     def _try_a_few_times(self, work: Callable[[], None], failure: type[Exception]) -> None:
-        """A source that keeps failing while our own bucket answers is the job's to put right."""
-        job = self._job
-        pauses = list(RETRY_PAUSES_IN_HEARTBEATS)
-        while True:
-            try:
-                return work()
-            except failure as error:
-                job.note("setup_retry", str(error))
-                try:
-                    job.bucket.stat(task_key(job.boot.job))
-                except BucketError:
-                    pauses = list(RETRY_PAUSES_IN_HEARTBEATS)
-                if not pauses:
-                    raise SetupFailed(str(error)) from error
-            self._sleep(pauses.pop(0) * job.task.heartbeat_s)
+        self._sources.try_a_few_times(work, failure, self._is_over.is_set)
 
     def _sleep(self, duration_s: float) -> None:
         if self._is_over.wait(duration_s):

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,8 +19,13 @@ MAX_SCRIPT_BYTES = 1 << 20
 _RUNS_UNNAMED = {"make": "Makefile", "just": "justfile", "pip": "setup.py", "pip3": "setup.py"}
 
 
-def cache_key(boot: Boot, task: Task, caching: Caching, workdir: Path) -> str:
-    """For a member of a group, `workdir` must hold the job's code."""
+def cache_key(
+    boot: Boot, task: Task, caching: Caching, workdir: Path, mounted: Sequence[str] = ()
+) -> str:
+    """For a member of a group, `workdir` must hold the job's code.
+
+    `mounted` has a fingerprint of each mount that another job has stored.
+    """
     variables = task.envs | {"SPOT_NUM_GPUS": str(boot.gpus)}
     if task.array_index is not None:
         variables = _read_by_setup(variables, task, caching.swept, workdir)
@@ -27,7 +33,7 @@ def cache_key(boot: Boot, task: Task, caching: Caching, workdir: Path) -> str:
     # An extension that was compiled for one GPU imports on another, and then crashes the job.
     hardware = platform.machine(), boot.accelerator
     inputs = (task.setup, task.workdir_archive, task.mounts, caching.paths, variables, image)
-    return digest_of(msgspec.json.encode((*inputs, hardware), order="sorted")).hex()[:32]
+    return digest_of(msgspec.json.encode((*inputs, hardware, *mounted), order="sorted")).hex()[:32]
 
 
 def _system() -> tuple[str, ...]:

@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 
 from workers.checkpoints import fallback
 from workers.checkpoints.follower import Follower
-from workers.checkpoints.formats import WHOLE_TREE
 from workers.checkpoints.gang import CANNOT_RESTORE, Gang
 from workers.checkpoints.intervals import Intervals
 from workers.checkpoints.leader import Leader
@@ -14,9 +13,10 @@ from workers.checkpoints.outputs import OutputWatcher
 from workers.checkpoints.restore import Fetched, Restorer
 from workers.checkpoints.session import Context, Listener, Session
 from workers.checkpoints.staging import Folders
+from workers.checkpoints.starting_point import StartingPoint
 from workers.checkpoints.tree import empty
 from workers.checkpoints.upload import Uploader
-from workers.checkpoints.watcher import Watcher
+from workers.checkpoints.watcher import Watcher, some_of
 from workers.storage import protocol
 from workers.storage.bucket import Bucket
 from workers.storage.checkpoints.errors import Abandoned, RestoreFailed
@@ -46,6 +46,7 @@ class Checkpointer:
         folders: Folders,
         listener: Listener,
         intervals: Intervals | None = None,
+        start: StartingPoint | None = None,
     ) -> None:
         self._store = CheckpointStore(bucket, job)
         self._instance = instance
@@ -53,18 +54,18 @@ class Checkpointer:
         self._folders = folders._replace(scratch=folders.scratch / "checkpoints")
         self._listener = listener
         self._intervals = intervals or Intervals()
-        self._restorer = Restorer(self._store, instance, self._folders)
+        self._restorer = Restorer(self._store, instance, self._folders, format, start)
         self._restoring = threading.Lock()
         self._stop = threading.Event()
         self._session: Session | None = None
         empty(self._folders.scratch)
 
-    def prefetch(self) -> None:
-        """Fetch the newest checkpoint while no attempt runs here. Raises BucketError."""
+    def prefetch(self, rewind: protocol.Rewind | None = None) -> None:
+        """Fetch what `begin` would restore, while no attempt runs here. Raises BucketError."""
         with self._restoring:
             stop = self._end_session()
             try:
-                self._restorer.prefetch(stop.is_set)
+                self._restorer.prefetch(stop.is_set, rewind)
             except Abandoned:
                 return
 
@@ -75,6 +76,7 @@ class Checkpointer:
         nodes: int,
         expected: tuple[int, int] | None = None,
         after_early_crash: Literal["retry", "resume"] | None = None,
+        rewind: protocol.Rewind | None = None,
     ) -> Restored | None:
         """Restore, then watch for saves. In a gang it waits until every node has restored.
 
@@ -89,9 +91,9 @@ class Checkpointer:
                 else None
             )
             try:
-                choice = fallback.choose(self._store, attempt, after_early_crash)
+                choice = fallback.choose(self._store, attempt, after_early_crash, rewind)
                 known = Serial(*expected or NO_CHECKPOINT)
-                fetched = self._restore(gang, stop, known, choice.instead)
+                fetched = self._restore(gang, stop, known, choice.instead, rewind)
                 if rank == 0:
                     base = fetched.serial if fetched else NO_CHECKPOINT
                     origin = fetched.manifest.amends if fetched else None
@@ -160,11 +162,16 @@ class Checkpointer:
         return stop
 
     def _restore(
-        self, gang: Gang | None, stop: threading.Event, expected: Serial, instead: Serial | None
+        self,
+        gang: Gang | None,
+        stop: threading.Event,
+        expected: Serial,
+        instead: Serial | None,
+        rewind: protocol.Rewind | None,
     ) -> Fetched | None:
         def fetch(ceiling: Serial | None) -> Fetched | None:
             note = self._listener.note
-            return self._restorer.fetch(ceiling, note, stop.is_set, expected, instead)
+            return self._restorer.fetch(ceiling, note, stop.is_set, expected, instead, rewind)
 
         if gang is None:
             return fetch(None)
@@ -196,11 +203,15 @@ class Checkpointer:
         # An agent that was restarted within its attempt must not use a sequence again.
         used = [s.sequence for s in store.numbered(store.keys.commits) if s.attempt == attempt]
         # After the last request, so that a retry need not fetch again.
-        self._restorer.install(fetched, self._format in WHOLE_TREE)
+        later = self._restorer.install(fetched)
         manifest, items = (fetched.manifest, fetched.items) if fetched else (None, {})
-        uploader = Uploader(
-            store, self._instance, folders, manifest.parts if manifest else (), items
-        )
+        if manifest and later and rank == 0:
+            self._listener.note(
+                "later_saves_removed",
+                f"the job starts from {manifest.commit.name}, so it is not given {some_of(later)}",
+            )
+        parts, given = (fetched.manifest.parts, fetched.given) if fetched else ((), frozenset())
+        uploader = Uploader(store, self._instance, folders, parts, items, given)
         pids = self._listener.pids
         own = manifest if rank == 0 else None  # it describes what the first node saved
         watcher = Watcher(

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from workers.storage.checkpoints.records import Manifest, Serial
 from workers.storage.checkpoints.store import CheckpointStore
+from workers.storage.protocol import Rewind
 
 
 class Choice(NamedTuple):
@@ -17,10 +18,17 @@ class Choice(NamedTuple):
 
 
 def choose(
-    store: CheckpointStore, attempt: int, after_early_crash: Literal["retry", "resume"] | None
+    store: CheckpointStore,
+    attempt: int,
+    after_early_crash: Literal["retry", "resume"] | None,
+    rewind: Rewind | None,
 ) -> Choice:
     """It reads only what earlier attempts wrote, so all nodes choose alike."""
     _, _, skipped = history = store.history()
+    if rewind and all(
+        serial.attempt < rewind.first_attempt for serial in history.current + skipped
+    ):
+        return Choice()  # the user has chosen
     if not history.current or not (after_early_crash or skipped):
         return Choice()
     earlier = [start for number, start in store.starts().items() if number < attempt]

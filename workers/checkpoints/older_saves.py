@@ -21,6 +21,15 @@ def older_sealed(orders: Mapping[str, Order]) -> set[str]:
     return {path for saves in series for path in saves[1:]}
 
 
+def later_than(save: str, tree: Tree) -> list[str]:
+    """The saves of its series that have a higher step."""
+    own = series_of(save)
+    if not counts_saves(basename(save)):
+        return []
+    series = (path for path in tree if series_of(path).pattern == own.pattern)
+    return sorted(path for path in series if series_of(path).numbers > own.numbers)
+
+
 def past_the_limit(activity: Activity, tree: Tree) -> set[str]:
     """Of other saves, those past the count or the size. Each has been in a checkpoint before."""
     saves = {numbered_save(path) for path in tree if series_of(path).is_step}

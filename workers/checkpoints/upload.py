@@ -4,7 +4,7 @@ import itertools
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from workers.checkpoints.packing import Chunks, Packer, Span
@@ -46,17 +46,23 @@ class Uploader:
         folders: Folders,
         parts: Sequence[PartRef],
         items: Mapping[str, Item],
+        given: Container[str] = (),
     ) -> None:
-        """`parts` are pinned already, and `items` are what was just restored from them."""
+        """`parts` are pinned already, and `items` are what was just restored from them.
+
+        `given` are paths that every node starts with too, but that no checkpoint holds yet.
+        """
         self._store = store
         self._pin_key = store.keys.pin(instance)
         self._folders = folders
-        self._inherited = {path: at for path, at in folders.scan().items() if path in items}
+        tree = folders.scan()
+        restored = {path: at for path, at in tree.items() if path in items}
+        self._inherited = restored | {path: at for path, at in tree.items() if path in given}
         self._packer = Packer(store)
         self._started_at = 0.0
         self._pack_bytes: dict[str, int] = {}
         self._damaged: set[str] = set()
-        self._build_on(_Stored(tuple(parts), items, self._inherited), _Stored())
+        self._build_on(_Stored(tuple(parts), items, restored), _Stored())
         self.confirm_outputs()
 
     @property

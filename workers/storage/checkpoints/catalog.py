@@ -20,7 +20,15 @@ from workers.storage.checkpoints.records import (
 from workers.storage.checkpoints.store import CheckpointStore
 from workers.storage.protocol import Commit
 
-__all__ = ["Damaged", "Export", "NothingStored", "export", "find_commit", "list_commits"]
+__all__ = [
+    "Damaged",
+    "Export",
+    "NothingStored",
+    "export",
+    "find_commit",
+    "list_commits",
+    "newest_items",
+]
 
 What = Literal["checkpoint", "output"]
 _NAMED = 3
@@ -98,10 +106,32 @@ def export(
         raise NothingStored(f"what {job} stored is damaged: {error}") from error
     elsewhere = _beside_the_last_save(store) if what == "output" and at is None else None
     if not items:
-        kind = "checkpoint" if what == "checkpoint" else "outputs"
-        raise NothingStored("; ".join(filter(None, [f"{job} has stored no {kind}", elsewhere])))
+        raise _nothing(job, what, elsewhere)
     warnings += [elsewhere] if elsewhere else []
     return Export(as_tar(store, items), manifest.commit if manifest else None, warnings)
+
+
+def newest_items(bucket: Bucket, job: str, what: What) -> Items:
+    """As `export` lays them out, for a reader that verifies as it goes. Raises NothingStored."""
+    store = CheckpointStore(bucket, job)
+    try:
+        if what == "checkpoint":
+            manifest = _newest(store)
+            later = inside(_copy(store, manifest), CHECKPOINT)
+            items = lay_out(manifest, store.contents(manifest) if manifest else {}, later)
+        else:
+            winner = max((at.attempt for at in store.numbered(store.keys.results)), default=None)
+            items, _ = _outputs(store, winner, [])
+    except Damaged as error:
+        raise NothingStored(f"what {job} stored is damaged: {error}") from error
+    if not items:
+        raise _nothing(job, what, _beside_the_last_save(store) if what == "output" else None)
+    return items
+
+
+def _nothing(job: str, what: What, hint: str | None) -> NothingStored:
+    kind = "checkpoint" if what == "checkpoint" else "outputs"
+    return NothingStored("; ".join(filter(None, [f"{job} has stored no {kind}", hint])))
 
 
 def _checkpoint(store: CheckpointStore, warnings: list[str]) -> tuple[Items, Manifest | None]:
