@@ -21,6 +21,7 @@ from workers.storage.protocol import job_prefix
 SEGMENT_BYTES = 256 * 1024
 PAGE_BYTES = 1024 * 1024
 PAGE_READS = 64
+TAIL_READS = 1024
 MAX_CURSOR_BYTES = 1024 * 1024
 
 _KEY = re.compile(
@@ -67,6 +68,10 @@ class _Stream(NamedTuple):
     rank: int
     segments: list[_Segment]
 
+    @property
+    def end(self) -> int:
+        return self.segments[-1].offset + self.segments[-1].size_bytes
+
 
 def read_logs(bucket: Bucket, job: str, attempt: int | None = None, cursor: str = "") -> LogPage:
     """About a megabyte of what follows `cursor`: one attempt's output, or setup's and everyone's.
@@ -96,12 +101,35 @@ def tail_cursor(bucket: Bucket, job: str, attempt: int | None, size_bytes: int) 
     """A cursor that skips all but the last `size_bytes`, or up to a segment more."""
     offsets = {}
     for stream in reversed(_list_streams(bucket, job, attempt)):
-        last = stream.segments[-1]
-        offsets[stream.name] = last.offset + last.size_bytes
+        offsets[stream.name] = stream.end
         for segment in reversed(stream.segments):
             if size_bytes > 0:
                 offsets[stream.name] = segment.offset
                 size_bytes -= segment.size_bytes
+    return _encode_cursor(offsets)
+
+
+def last_lines_cursor(bucket: Bucket, job: str, attempt: int | None, lines: int) -> str:
+    """A cursor that skips all but the last `lines`. A stream's unfinished line counts as one.
+
+    Where they lie over more than TAIL_READS segments, it skips nothing.
+    """
+    streams = _list_streams(bucket, job, attempt)
+    offsets = {stream.name: stream.end for stream in streams}
+    backwards = ((s, segment) for s in reversed(streams) for segment in reversed(s.segments))
+    for reads, (stream, segment) in enumerate(backwards):
+        if not lines:
+            break
+        if reads >= TAIL_READS:
+            return ""
+        data = bucket.get(segment.key, SEGMENT_BYTES) or b""
+        if segment is stream.segments[-1]:
+            data = data[:-1]  # whatever it is, it belongs to the last line
+        before, *after = data.rsplit(b"\n", lines)
+        lines -= len(after)
+        offsets[stream.name] = segment.offset + (0 if lines else len(before) + 1)
+        if lines and segment is stream.segments[0]:
+            lines -= 1
     return _encode_cursor(offsets)
 
 
@@ -113,9 +141,8 @@ def _gap(size_bytes: int) -> str:
 
 def _unread(streams: list[_Stream], offsets: dict[str, int]) -> Iterator[tuple[_Stream, _Segment]]:
     for stream in streams:
-        last = stream.segments[-1]
         # A listed size may be stale, so a segment reaches as far as the start of the next.
-        ends = [*(segment.offset for segment in stream.segments[1:]), last.offset + last.size_bytes]
+        ends = [*(segment.offset for segment in stream.segments[1:]), stream.end]
         for segment, end in zip(stream.segments, ends, strict=True):
             if end > offsets.get(stream.name, 0):
                 yield stream, segment
