@@ -10,16 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from workers.agent.command import Command, describe_failure
+from workers.agent.command import Command, describe_failure, with_tail
 from workers.agent.job import Job
 from workers.agent.log_writer import LogWriter
+from workers.agent.metrics import DRAIN_LIMIT_S, MetricsWriter
 from workers.agent.reporting import Reporter
+from workers.agent.stalls import EXAMINATION_LIMIT_S, StallWatch
 from workers.agent.stopping import StopRequest, has_handler
 from workers.agent.watch import SHORTEST_NOTICE_S, Check, Watch
 from workers.checkpoints.checkpointer import Abandoned, RestoreFailed
 from workers.storage.bucket import BucketError
 from workers.storage.logs import attempt_stream
-from workers.storage.protocol import Assignment, Exit
+from workers.storage.metrics import curves_key
+from workers.storage.protocol import Assignment, Commit, Exit
 
 REPORT_FIRST_LIMIT_S = 1  # how long a slow bucket may keep the trainer from hearing of a notice
 # Of the time from a notice to the machine's end, the shares kept for the upload and the report.
@@ -77,6 +80,9 @@ class Attempt:
         self._rank = assignment.members.index(job.boot.instance)
         self._taken_at = time.time()
         self._log: LogWriter | None = None
+        self._metrics: MetricsWriter | None = None
+        self._stalls: StallWatch | None = None
+        self._stall: str | None = None  # says how it stalled, if it did
         self._code: int | None = None
         self._asked_at: float | None = None
         self._exited_at = self._taken_at
@@ -104,6 +110,10 @@ class Attempt:
                 self._log.close()
                 self._log.stored.wait(REPORT_FIRST_LIMIT_S)
         finally:
+            if self._stalls:
+                self._stalls.close()
+            if self._metrics:
+                self._metrics.abandon()
             self._job.workspace.clean_after_attempt()
         # A gang's earliest crash is taken for the cause, and the other ranks report after rank 0.
         at = self._exited_at if kind == "crashed" else time.time()
@@ -120,7 +130,7 @@ class Attempt:
                 return "interrupted", detail
             return "restore_failed", detail
         try:
-            cause, clean = self._supervise(command)
+            cause, clean = self._supervise(command, log)
         except _Halt:
             if self._is_fenced():
                 log.abandon()
@@ -130,6 +140,8 @@ class Attempt:
             self._job.command = None
             command.kill()
         log.close()
+        if self._metrics:
+            self._metrics.close(min(DRAIN_LIMIT_S, self._window_s * REPORT_SHARE))
         self._uploads_worked_at = time.monotonic()
         if cause is None and self._code == 0:
             self._store_result(log)
@@ -137,7 +149,10 @@ class Attempt:
         self._store_what_is_left(clean, log)
         if cause is not None:
             return "interrupted", cause
-        return "crashed", describe_failure("the command", self._code or 0, log.tail())
+        if self._stall:
+            return "crashed", self._stall
+        code = self._code or 0
+        return "crashed", describe_failure("the command", code, log.tail(), log.exception())
 
     def _start(self) -> tuple[Command, LogWriter]:
         job, assignment = self._job, self._assignment
@@ -150,21 +165,68 @@ class Attempt:
         job.workspace.reset_for_attempt()
         job.checkpoint_dir.link()
         launch = job.attempt_launch(assignment, self._rank, restored.path if restored else None)
-        self._log = job.open_log(attempt_stream(assignment.number, self._rank, nodes))
-        job.command = Command(launch, self._log, self._watch.ring)
-        self._reporter.update(
-            restored=restored.commit if restored else None, started_at=time.time()
-        )
-        return job.command, self._log
+        commit = restored.commit if restored else None
+        log = self._log = job.open_log(attempt_stream(assignment.number, self._rank, nodes))
+        self._metrics = self._open_metrics(commit)
+        command = job.command = Command(launch, log, self._watch.ring)
+        self._reporter.update(restored=commit, started_at=time.time())
+        return command, log
 
-    def _supervise(self, command: Command) -> tuple[str | None, bool]:
+    def _open_metrics(self, restored: Commit | None) -> MetricsWriter:
+        job, assignment = self._job, self._assignment
+        is_shown = self._rank in (0, len(assignment.members) - 1)
+        metrics = MetricsWriter(
+            job.workspace.metrics_file,
+            job.bucket,
+            curves_key(job.boot.job, assignment.number, self._rank) if is_shown else None,
+            restored,
+            job.task.heartbeat_s,
+            self._reporter.presentable,
+            self._reporter.note,
+        )
+        self._reporter.follow_metrics(metrics.latest)
+        return metrics
+
+    def _supervise(self, command: Command, log: LogWriter) -> tuple[str | None, bool]:
         """Returns what interrupted the command, if anything, and whether it ended in good order."""
-        self._watch.until(lambda: command.code is not None or self._reason_to_stop(), self._check)
+        job, metrics = self._job, self._metrics
+
+        def signs_of_life() -> object:
+            lines = metrics and metrics.lines
+            return log.written_bytes, job.commits, job.progress(), lines, command.code
+
+        stalls = self._stalls = StallWatch(
+            job, self._assignment, self._reporter, signs_of_life, self._watch.ring
+        )
+        self._watch.until(
+            lambda: command.code is not None or self._reason_to_stop() or stalls.has_stalled,
+            self._check,
+        )
+        if command.code is None and not self._reason_to_stop() and stalls.has_stalled:
+            return self._end_stall(stalls, log), False
         if command.code is None:
             cause = self._reason_to_stop() or "it was asked to stop"
             return cause, self._stop(command)
         self._code, self._exited_at = command.code, time.time()
         return self._cause_of_exit(command, command.code), command.code == 0
+
+    def _end_stall(self, stalls: StallWatch, log: LogWriter) -> str | None:
+        """Returns what made it an interruption after all, if anything.
+
+        Not an order to stop: a gang gets one as soon as its first node has reported the stall.
+        """
+        self._exited_at = time.time()
+        self._stall = with_tail(f"the command {stalls.verdict}", log.tail())
+        examined = self._watch.beside(partial(stalls.examine, log))
+
+        def is_going() -> bool:
+            return self._watch.deadline is not None or self.ran_out_of_budget
+
+        self._watch.until(lambda: examined.done() or is_going(), self._check, EXAMINATION_LIMIT_S)
+        stalls.close()
+        if examined.done() and (error := examined.exception()):
+            log.remark(f"cannot say more about the stall: {error!r}")
+        return self._reason_to_stop() if is_going() else None
 
     def _cause_of_exit(self, command: Command, code: int) -> str | None:
         """What, unknown to us until now, may have made the command end."""
@@ -260,6 +322,7 @@ class Attempt:
         limit_s = self._job.task.offline_limit_s
         if not self._watch.until(log.stored.is_set, self._check_storing, limit_s, STOPPING_TICK_S):
             raise _Halt(f"the log could not be stored in {limit_s:g} s")
+        self._await_metrics()
 
     def _store_what_is_left(self, clean: bool, log: LogWriter) -> None:
         checkpointer = self._job.checkpointer
@@ -280,6 +343,15 @@ class Attempt:
                 self._reporter.note("checkpoint_not_stored", str(error))
         with suppress(_Halt):
             self._watch.until(log.stored.is_set, self._check_storing, LOG_LIMIT_S, STOPPING_TICK_S)
+            if log.stored.is_set():
+                self._await_metrics()
+
+    def _await_metrics(self) -> None:
+        """They are worth a short wait, but their loss never costs a result."""
+        if metrics := self._metrics:
+            with suppress(_Halt):
+                stored = metrics.stored.is_set
+                self._watch.until(stored, self._check_storing, LOG_LIMIT_S, STOPPING_TICK_S)
 
     def _check_storing(self) -> None:
         self._check()

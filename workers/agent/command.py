@@ -23,6 +23,7 @@ from workers.agent.nursery import Launch
 # success.
 BASH = ["bash", "-e", "-o", "pipefail", "-c"]
 DRAIN_LIMIT_S = 10
+EXCEPTION_CHARACTERS = 300
 _STOPS_THERE = "failed, and a script stops there without set +e"
 _USUAL_CAUSES = {
     signal.SIGKILL: ", which often means that memory ran out",
@@ -45,12 +46,18 @@ def for_bash(script: str) -> str:
     return f"trap {shlex.quote('; '.join(on_error))} ERR; {script}" if on_error else script
 
 
-def describe_failure(what: str, code: int, tail: str) -> str:
+def describe_failure(what: str, code: int, tail: str, exception: str | None = None) -> str:
     """The first line says how it ended, and the last is the program's own: a page shows both."""
     head = f"{what} {_describe_exit(code)}"
     before, _, last = tail.rpartition("\n")
     if found := re.fullmatch(rf"line (\d+) {re.escape(_STOPS_THERE)}: (.*)", last):
         head, tail = f"{head} at line {found[1]} ({found[2][:100]})", before
+    if exception and exception[:EXCEPTION_CHARACTERS] not in with_tail(head, tail):
+        head = f"{head}\n{exception[:EXCEPTION_CHARACTERS]}"
+    return with_tail(head, tail)
+
+
+def with_tail(head: str, tail: str) -> str:
     return f"{head}\n{tail[len(head) + 1 - TAIL_CHARACTERS :]}".strip()
 
 

@@ -7,12 +7,14 @@ from cryptography.fernet import InvalidToken
 
 from workers.agent.checkpoint_dir import CheckpointDir
 from workers.agent.command import Command
+from workers.agent.diagnosis import FAULTHANDLER
 from workers.agent.fetching import SetupFailed
 from workers.agent.log_writer import LogWriter
 from workers.agent.masking import Masker
 from workers.agent.nursery import Launch
 from workers.agent.reporting import Reporter
 from workers.agent.runners import ContainerRunner, Runner
+from workers.agent.venue import Venue
 from workers.agent.watch import Watch
 from workers.agent.workspace import Workspace, job_variables
 from workers.checkpoints.checkpointer import Checkpointer, Folders
@@ -60,6 +62,7 @@ class Job:
             else Runner(workspace, self.host)
         )
         self.command: Command | None = None  # the running attempt's
+        self._attempt_variables: dict[str, str] = {}
         self.commits = 0
         self.checkpoint_dir = place = CheckpointDir(workspace, boot, task)
         self.checkpointer = Checkpointer(
@@ -83,14 +86,20 @@ class Job:
     def attempt_launch(self, assignment: Assignment, rank: int, resume_from: Path | None) -> Launch:
         place = self.checkpoint_dir
         resume_from = resume_from and place.as_seen(resume_from)
+        self._attempt_variables = self.workspace.attempt_variables(
+            self.boot.job, assignment, rank, place.path, resume_from
+        )
         variables = (
             self.workspace.attempt_defaults(assignment)
+            | ({FAULTHANDLER: "1"} if self.task.stall_after_s else {})
             | self._variables()
-            | self.workspace.attempt_variables(
-                self.boot.job, assignment, rank, place.path, resume_from
-            )
+            | self._attempt_variables
         )
         return self.runner.launch(f"attempt-{assignment.number}", self.task.run, variables)
+
+    def venue(self) -> Venue:
+        """For visitors: as the last attempt ran, but for its TMPDIR, which ends with it."""
+        return self.runner.venue(self._variables() | self._attempt_variables)
 
     def _variables(self) -> dict[str, str]:
         defaults = {"PYTHONUNBUFFERED": "1"} | self.boot.network_variables

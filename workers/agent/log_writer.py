@@ -2,6 +2,7 @@
 
 import codecs
 import logging
+import re
 import threading
 import time
 from collections import deque
@@ -16,6 +17,12 @@ TAIL_SEGMENTS = 120  # and its last 30 MiB
 UNSENT_SEGMENTS = 32  # held in memory while the bucket is slow or away
 TAIL_LINES = 20
 TAIL_CHARACTERS = 2000
+RECENT_CHARACTERS = 32_000  # searched for an exception that later output has pushed out of the tail
+RECENT_LINES = 200
+REMARK_PREFIX = "spot-supervisor: "
+
+_COLOUR = re.compile("\x1b\\[[0-9;?]*[A-Za-z]")
+_TRACEBACK = "Traceback (most recent call last):"
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +43,8 @@ class LogWriter:
         self._segment = bytearray()
         self._unsent: dict[int, bytearray] = {}  # by offset, oldest first
         self._stored_tail: deque[int] = deque()
-        self._tail = ""
+        self._recent = ""
+        self.written_bytes = 0
         self._closed = False
         self._due = threading.Event()
         self.stored = threading.Event()  # set once it is closed and nothing is left to send
@@ -44,8 +52,16 @@ class LogWriter:
 
     def write(self, data: bytes) -> None:
         with self._lock:
+            self.written_bytes += len(data)
             if not self._closed:
                 self._append(self._masker.feed(self._decoder.decode(data)))
+
+    def remark(self, text: str) -> None:
+        """Words of our own, which start on a new line."""
+        with self._lock:
+            if not self._closed:
+                start = "\n" if self._recent[-1:] not in ("", "\n") else ""
+                self._append(self._masker.mask(f"{start}{REMARK_PREFIX}{text}\n"))
 
     def close(self) -> None:
         with self._lock:
@@ -64,11 +80,27 @@ class LogWriter:
 
     def tail(self) -> str:
         """The last few lines, with each progress bar as it was last drawn."""
-        lines = (line.rstrip().rpartition("\r")[2] for line in self._tail.split("\n"))
-        return "\n".join([line for line in lines if line][-TAIL_LINES:])
+        return "\n".join(_as_drawn(self._recent[-TAIL_CHARACTERS:])[-TAIL_LINES:])
+
+    def exception(self) -> str | None:
+        """The line that ends the last Python traceback, if that was recent."""
+        found = None
+        prefixes: set[str] = set()  # such as "[rank1]: ", of the tracebacks that are under way
+        lines = _as_drawn(_COLOUR.sub("", self._recent))
+        for from_end, line in zip(range(len(lines), 0, -1), lines, strict=True):
+            if line.endswith(_TRACEBACK):
+                prefixes.add(line.removesuffix(_TRACEBACK))
+            elif matches := [prefix for prefix in prefixes if line.startswith(prefix)]:
+                prefix = max(matches, key=len)
+                if not line[len(prefix) :][:1].isspace() and line != prefix.rstrip():
+                    prefixes.remove(prefix)
+                    # torchrun's own, which follows a rank's and says less.
+                    if "ChildFailedError" not in line and from_end <= RECENT_LINES:
+                        found = line
+        return found
 
     def _append(self, text: str) -> None:
-        self._tail = (self._tail + text)[-TAIL_CHARACTERS:]
+        self._recent = (self._recent + text)[-RECENT_CHARACTERS:]
         data = text.encode()
         while data:
             room = SEGMENT_BYTES - len(self._segment)
@@ -130,6 +162,11 @@ class LogWriter:
 
     def _key(self, offset: int) -> str:
         return f"{self._folder}{offset:015d}.log"
+
+
+def _as_drawn(text: str) -> list[str]:
+    lines = (line.rstrip().rpartition("\r")[2] for line in text.split("\n"))
+    return [line for line in lines if line]
 
 
 def _in_head(offset: int) -> bool:

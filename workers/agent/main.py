@@ -23,6 +23,7 @@ from workers.agent.log_writer import TAIL_CHARACTERS
 from workers.agent.preparing import Preparation, Spoiled
 from workers.agent.reporting import Reporter
 from workers.agent.runners import Runner
+from workers.agent.visitors import Visitors
 from workers.agent.watch import Watch
 from workers.clouds.base import Cloud, own_cloud
 from workers.machine.host import Unfit
@@ -36,6 +37,7 @@ LAST_REPORT_LIMIT_S = 10  # for a report that nobody is waiting for
 BUDGET_MARGIN_S = 2
 REMOVAL_LIMIT_S = 3600
 REBOOT_LIMIT_S = 300
+FAILED = "the job failed"
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +64,7 @@ class Agent:
         self._reporter = Reporter(self._bucket, boot, self._workspace.report_file)
         self._watch = Watch(boot, self._bucket, cloud, self._reporter, self._fitness.is_rebooting)
         self._job: Job | None = None
+        self._visitors: Visitors | None = None
         self._idle_since: float | None = time.monotonic()
 
     def run(self) -> None:
@@ -82,6 +85,8 @@ class Agent:
         going = "the machine is rebooting" if report.rebooting else "the machine is being evicted"
         log.info("leaving: %s", report.leaving or going)
         self._send_last_report()
+        if self._visitors:
+            self._visitors.close(report.leaving or going)
         if self._job:
             self._job.runner.remove()
         if self._watch.shutdown_deadline is None:
@@ -93,7 +98,10 @@ class Agent:
         job = self._job = self._load_job()
         if self._reporter.is_restart:
             self._watch.call(job.runner.kill_leftovers, self._check)
+        visitors = self._visitors = Visitors(job, self._job_key, self._bucket_options, self._watch)
         if self._reporter.report.ready_at is None:
+            if self._reporter.report.kept_until:  # after a reboot, which `setup` would not undo
+                raise _Leave(FAILED)
             self._idle_since = None
             self._watch.call(lambda: self._fitness.before_setup(job.task), self._check)
             preparation = Preparation(job, self._bucket_options, self._watch, self._check)
@@ -109,7 +117,9 @@ class Agent:
             self._reporter.update(ready_at=time.time(), startup=startup, address=address)
         while True:
             self._idle_since = time.monotonic()
-            self._run_attempt(job, self._await_assignment(job))
+            with visitors.between_attempts():
+                assignment = self._await_assignment(job)
+            self._run_attempt(job, assignment)
 
     def _recover(self) -> None:
         """Pick up after an earlier run of the agent on this machine, if there was one."""
@@ -164,8 +174,14 @@ class Agent:
             self._check()
             if assignment:
                 return assignment
+            if self._may_be_kept():
+                continue  # fetching ahead takes what it can from the job's folders
             with suppress(BucketError):
                 self._watch.call(lambda: self._prefetch(job), self._check)
+
+    def _may_be_kept(self) -> bool:
+        """Only the controller knows whether a gang's crash, or a peer's, has ended the job."""
+        return bool(self._watch.task.keep_failed_s and self._reporter.report.exit)
 
     def _assignment(self) -> Assignment | None:
         newest = self._watch.control.attempt
@@ -174,15 +190,28 @@ class Agent:
 
     def _run_attempt(self, job: Job, assignment: Assignment) -> None:
         # On disk before anything runs, so that a restarted agent never runs it again.
-        self._reporter.update(attempt=assignment.number, restored=None, started_at=None, exit=None)
+        self._reporter.follow_metrics(dict)
+        self._reporter.update(
+            attempt=assignment.number,
+            restored=None,
+            started_at=None,
+            exit=None,
+            stall=None,
+            kept_until=None,
+        )
         self._watch.expect_orders(soon=False)
         attempt = Attempt(job, assignment, self._watch, self._reporter)
         ending = attempt.run()
         self._watch.expect_orders(soon=True)
         log.info("attempt %d: %s", assignment.number, ending.kind)
         leaving = self._reporter.report.leaving or _reason_to_leave(attempt, ending)
+        kept_until = None
+        if leaving == FAILED and job.task.keep_failed_s:
+            leaving, kept_until = None, time.time() + job.task.keep_failed_s
         # One report says both, so that a restart between the two cannot leave the machine waiting.
-        self._reporter.update(exit=ending, leaving=leaving, machine_fault=attempt.machine_fault)
+        self._reporter.update(
+            exit=ending, leaving=leaving, kept_until=kept_until, machine_fault=attempt.machine_fault
+        )
         if leaving:
             raise _Leave(leaving)
 
@@ -195,7 +224,13 @@ class Agent:
             raise _Noticed
         if self._budget_left_s() <= BUDGET_MARGIN_S:
             raise _Leave("the budget ran out")
+        if (kept_until := self._reporter.report.kept_until) is not None:
+            if time.time() >= kept_until:
+                raise _Leave(f"{FAILED}, and keep_failed has run out")
+            return
         limit_s = watch.task.idle_limit_s
+        if self._may_be_kept():
+            limit_s = max(limit_s, watch.task.keep_failed_s)
         if self._idle_since is not None and time.monotonic() - self._idle_since > limit_s:
             raise _Leave(f"it had no attempt to run for {limit_s:g} s")
 
@@ -248,7 +283,7 @@ def _reason_to_leave(attempt: Attempt, ending: Exit) -> str | None:
     if ending.kind == "restore_failed":
         return "no checkpoint could be restored"
     if ending.kind == "crashed" and attempt.was_last_try:
-        return "the job failed"
+        return FAILED
     return "the budget ran out" if attempt.ran_out_of_budget else None
 
 

@@ -18,6 +18,8 @@ from contextlib import suppress
 import msgspec
 import psutil
 
+from workers.agent.venue import VISIT_LABEL
+
 # Marks the job's processes where adoption cannot: on macOS, and after the nursery itself is killed.
 TAG_VARIABLE = "SPOT_PROCESS_TAG"
 KILL_LIMIT_S = 30  # a process stuck in a driver may never die
@@ -44,6 +46,14 @@ def is_alive(process: psutil.Process) -> bool:
 def has_tag(process: psutil.Process, tag: str) -> bool:
     try:
         return process.environ().get(TAG_VARIABLE, "").startswith(tag)
+    except (psutil.Error, OSError):
+        return False
+
+
+def is_visitor(process: psutil.Process) -> bool:
+    """A container's first process adopts what a visitor leaves running, which is not the job's."""
+    try:
+        return f"/{VISIT_LABEL}/" in process.environ().get(TAG_VARIABLE, "")
     except (psutil.Error, OSError):
         return False
 

@@ -32,6 +32,7 @@ class Reporter:
         self._heartbeat_s = Task(job=boot.job, run="").heartbeat_s
         self._masker = Masker([])
         self._read_progress: Callable[[], float | None] = lambda: None
+        self._read_metrics: Callable[[], dict[str, float | None]] = dict
         self._beat_due_at = 0.0
         self._heartbeat: Report | None = None  # the newest that the bucket took
         self._for_inbox: Report | None = None  # the newest that may go there
@@ -53,6 +54,9 @@ class Reporter:
             self._read_progress = read_progress
             self._beat_due_at = min(self._beat_due_at, time.monotonic() + heartbeat_s)
             self._changed.notify_all()
+
+    def follow_metrics(self, read: Callable[[], dict[str, float | None]]) -> None:
+        self._read_metrics = read
 
     def update(self, **fields: Any) -> None:
         with self._changed:
@@ -162,7 +166,12 @@ class Reporter:
                     self._changed.notify_all()
 
     def _store(self, key: str, report: Report) -> bool:
-        stamped = replace(report, sent_at=time.time(), progress=self._read_progress())
+        stamped = replace(
+            report,
+            sent_at=time.time(),
+            progress=self._read_progress(),
+            metrics=self._read_metrics(),
+        )
         try:
             self._bucket.put(key, protocol.encode(stamped))
         except BucketError as error:

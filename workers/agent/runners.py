@@ -14,6 +14,7 @@ from workers.agent import nursery
 from workers.agent.command import BASH, Command, for_bash
 from workers.agent.fetching import SetupFailed, mount_path
 from workers.agent.nursery import Launch
+from workers.agent.venue import VISIT_LABEL, Venue
 from workers.agent.workspace import Workspace
 from workers.clouds.base import own_cloud
 from workers.machine import cuda, engine, gpus, python_env
@@ -65,6 +66,10 @@ class Runner:
             cwd=str(self._workspace.workdir),
             tag=f"{self._tag}{label}/",
         )
+
+    def venue(self, variables: dict[str, str]) -> Venue:
+        launch = self.launch(VISIT_LABEL, "", variables)
+        return Venue(cwd=launch.cwd, env=launch.env, tag=launch.tag)
 
     def root(self, command: Command) -> psutil.Process | None:
         """The process at the top of the script's tree."""
@@ -131,19 +136,12 @@ class ContainerRunner(Runner):
         self._try("rm", "--force", self._name)
 
     def launch(self, label: str, script: str, variables: dict[str, str]) -> Launch:
-        lines = [f"export {shlex.quote(f'{name}={value}')}" for name, value in variables.items()]
+        lines = _preamble(variables)
         for link, target in self._workspace.container_links.items():
             folder, name, to = (shlex.quote(str(path)) for path in (link.parent, link, target))
             lines.append(
                 f"mkdir -p {folder}; rmdir {name} 2>/dev/null; ln -sfT {to} {name} || exit"
             )
-        lines += [
-            f'[ ! -d {folder} ] || export {name}="${{{name}:+${name}:}}{folder}"'
-            for name, folder in engine.DRIVER_PATHS.items()
-        ]
-        # Docker 29 starts at 1,024, too few for a data loader. Not the engine's --ulimit, which
-        # fails where it may not raise a hard limit.
-        lines.append('ulimit -n "$(ulimit -Hn)" 2>/dev/null')
         # In a subshell: a container's first process ignores signals that it has no handler for.
         lines += [
             shlex.join(["set", "--", "sh", "-e", "-c", script]),
@@ -159,6 +157,16 @@ class ContainerRunner(Runner):
             kill_argv=[self._engine, "kill", self._name],
         )
 
+    def venue(self, variables: dict[str, str]) -> Venue:
+        return Venue(
+            cwd=str(self._workspace.workdir),
+            env=self._workspace.machine_variables(),
+            tag=f"{self._tag}{VISIT_LABEL}/",
+            engine=self._engine,
+            container=self._name,
+            preamble="\n".join(_preamble(variables)),
+        )
+
     def root(self, command: Command) -> psutil.Process | None:
         if self._root is None or not nursery.is_alive(self._root):
             self._root = None
@@ -172,7 +180,8 @@ class ContainerRunner(Runner):
     def pids(self, command: Command) -> list[int]:
         with suppress(psutil.Error):
             if command.code is None and (root := self.root(command)):
-                return [root.pid, *(process.pid for process in root.children(recursive=True))]
+                processes = root, *root.children(recursive=True)
+                return [process.pid for process in processes if not nursery.is_visitor(process)]
         return []
 
     def _create_options(self) -> list[str]:
@@ -302,6 +311,20 @@ class ContainerRunner(Runner):
             last_line = result.stderr.strip().rpartition("\n")[2]
             raise SetupFailed(f"{command} failed: {last_line}")
         return result.stdout
+
+
+def _preamble(variables: dict[str, str]) -> list[str]:
+    """Shell lines that give a process in the container the job's environment."""
+    return [
+        *(f"export {shlex.quote(f'{name}={value}')}" for name, value in variables.items()),
+        *(
+            f'[ ! -d {folder} ] || export {name}="${{{name}:+${name}:}}{folder}"'
+            for name, folder in engine.DRIVER_PATHS.items()
+        ),
+        # Docker 29 starts at 1,024, too few for a data loader. Not the engine's --ulimit, which
+        # fails where it may not raise a hard limit.
+        'ulimit -n "$(ulimit -Hn)" 2>/dev/null',
+    ]
 
 
 def _passing_in(parts: engine.Parts) -> list[str]:

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from workers.agent.nursery import is_alive
+from workers.agent.nursery import is_alive, is_visitor
 from workers.checkpoints.processes import being_written
 
 SHELLS = frozenset({"ash", "bash", "dash", "fish", "ksh", "sh", "zsh"})
@@ -103,9 +103,9 @@ class StopRequest:
         _signal_all(self._shells, signal.SIGCONT)
 
     def _survey(self, process: psutil.Process) -> None:
-        if not is_alive(process) or _is_helper(process):
+        if not is_alive(process) or is_helper(process):
             return
-        program = _program(process)
+        program = program_of(process)
         if program in SHELLS and self._signal is None and _names_notice_file(process):
             self._trainers.append(process)
             return
@@ -131,7 +131,7 @@ class StopRequest:
     def _only_launches(self, process: psutil.Process) -> bool:
         """A script of the user's own that leaves the signal to Python processes below it."""
         return not self._handles(process) and any(
-            self._handles(below) and _is_python(below) and not _is_helper(below)
+            self._handles(below) and _is_python(below) and not is_helper(below)
             for below in _children(process, recursive=True)
         )
 
@@ -169,7 +169,7 @@ def _signal_all(processes: Iterable[psutil.Process], number: signal.Signals | No
 
 def _children(process: psutil.Process, recursive: bool = False) -> list[psutil.Process]:
     with suppress(psutil.Error):
-        return process.children(recursive)
+        return [child for child in process.children(recursive) if not is_visitor(child)]
     return []
 
 
@@ -183,7 +183,7 @@ def _is_python(process: psutil.Process) -> bool:
     return os.path.basename(_arguments(process)[0]).lower().startswith("python")
 
 
-def _program(process: psutil.Process) -> str:
+def program_of(process: psutil.Process) -> str:
     """The name of the executable or, for Python, of the script or module."""
     arguments = _arguments(process)
     if _is_python(process):
@@ -195,17 +195,17 @@ def _program(process: psutil.Process) -> str:
     return os.path.basename(arguments[0]) if arguments else ""
 
 
-def _is_helper(process: psutil.Process) -> bool:
+def is_helper(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         if process.name() == "pt_data_worker":
             return True
-    return _program(process).startswith("from multiprocessing.resource_tracker ")
+    return program_of(process).startswith("from multiprocessing.resource_tracker ")
 
 
 def _is_long_sleep(process: psutil.Process) -> bool:
     """A short one is left to end by itself: under `set -e` its death would end the script."""
     is_short = re.fullmatch(r"(0?\.\d+|[01](\.0*)?)s?", " ".join(_arguments(process)[1:]))
-    return _program(process) == "sleep" and not is_short
+    return program_of(process) == "sleep" and not is_short
 
 
 def _names_notice_file(shell: psutil.Process) -> bool:

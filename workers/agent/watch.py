@@ -55,6 +55,7 @@ class Watch:
         self.task = Task(job=boot.job, run="")  # its limits apply until the real one is read
         self.control = Control(revision=-1)
         self.shutdown_deadline: float | None = None
+        self.on_control: Callable[[], None] = lambda: None
         self._expects_orders = True
         self._retrying_since: dict[int, float] = {}  # by thread
 
@@ -211,6 +212,7 @@ class Watch:
         if (dies_at := control.drills.get(self._boot.instance)) is not None:
             self._hear_notice(Notice(kind="eviction", seen_at=time.time(), deadline=dies_at))
         self.control = control
+        self.on_control()
         self.ring()
 
 

@@ -38,6 +38,7 @@ class Workspace:
         self.python_env = self.shared / "python"
         self.notice_file = self.shared / "notice"
         self.progress_file = self.shared / "progress"
+        self.metrics_file = self.shared / "metrics.jsonl"
         self.tmp_link: Path | None = None
         self.container_links: dict[Path, Path] = {}  # made inside it, with their targets
         self.container_folders: dict[Path, Path] = {}  # its paths, and the folders that hold them
@@ -48,9 +49,11 @@ class Workspace:
     def reset_for_attempt(self) -> None:
         self._progress = None
         recreate(self.tmp)
-        for path in (self.notice_file, self.progress_file):
+        for path in (self.notice_file, self.progress_file, self.metrics_file):
             with suppress(OSError):
                 path.unlink()
+        with suppress(OSError):
+            self.metrics_file.touch()
         if len(bytes(self.tmp)) > MAX_TMPDIR_BYTES:
             self.tmp_link = _short_link_to(self.tmp)
             self.container_links[self.tmp_link] = self.tmp
@@ -96,6 +99,7 @@ class Workspace:
             "RESUME_FROM": str(resume_from or ""),
             "SPOT_NOTICE_FILE": str(self.notice_file),
             "SPOT_PROGRESS_FILE": str(self.progress_file),
+            "SPOT_METRICS_FILE": str(self.metrics_file),
             "SPOT_CHECKPOINT_INTERVAL": str(max(1, round(assignment.checkpoint_interval_s))),
             "SPOT_ATTEMPT": str(assignment.number),
             "SPOT_NODE_IPS": "\n".join(assignment.addresses),
@@ -131,6 +135,8 @@ def job_variables(boot: Boot, task: Task) -> dict[str, str]:
     variables = {"SPOT_JOB_ID": boot.job, "SPOT_NUM_GPUS": str(boot.gpus)}
     if task.array_index is not None:
         variables["SPOT_ARRAY_INDEX"] = str(task.array_index)
+    if task.array_size is not None:
+        variables["SPOT_ARRAY_SIZE"] = str(task.array_size)
     return variables
 
 

@@ -96,6 +96,8 @@ class Boot(Record, frozen=True, kw_only=True):
     gpus: int = 0
     accelerator: str = ""  # as it was bought
     disk_gb: int | None = None  # what the job asked for
+    gateway_key: str = ""  # public: the gateway proves itself with it
+    ticket_key: str = ""  # public: the API signs visitors' tickets with it
 
 
 class Mount(Struct, frozen=True, kw_only=True):
@@ -188,6 +190,7 @@ class Control(Record, frozen=True, kw_only=True):
     dismissed: tuple[str, ...] = ()  # these instances remove themselves
     drills: dict[str, float] = {}  # instance -> when it dies; acted on as a real notice is
     visits: dict[str, float] = {}  # instance -> until when someone may want to come in
+    rewind: Rewind | None = None  # known before the attempt is, for fetching ahead
     stop_by: float | None = None  # the budget runs out: be saved and gone by this time
 
 
@@ -241,6 +244,9 @@ class Startup(Struct, frozen=True, kw_only=True):
 # Conditions that page for as long as an agent reports them.
 Trouble = Literal["uploads_failing", "step_went_backwards", "unrecognised_checkpoints"]
 
+# "quiet": no sign of life here for `stall_after_s`. "frozen": paused for the kill.
+Stall = Literal["quiet", "frozen"]
+
 
 class Report(Record, frozen=True, kw_only=True):
     """All that the controller needs to know of an instance. Times are by the agent's clock.
@@ -271,6 +277,8 @@ class Report(Record, frozen=True, kw_only=True):
     exit: Exit | None = None
     commit: Commit | None = None  # the newest that this instance committed
     progress: float | None = None
-    metrics: dict[str, float] = {}  # the latest of each
+    metrics: dict[str, float | None] = {}  # the latest of each; None for NaN and the infinities
+    stall: Stall | None = None  # for the gang's other nodes
+    kept_until: float | None = None  # the job has failed, and `keep_failed` holds the machine
     troubles: dict[Trouble, str] = {}
     notes: tuple[Note, ...] = ()  # the last few
