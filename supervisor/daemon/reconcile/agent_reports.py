@@ -1,19 +1,16 @@
 """Turns what agents store into observations, on the controller's clock."""
 
-from itertools import islice
-
 import structlog
 
 from supervisor.core.observations import Noticed, Reported
 from supervisor.core.state import Checkpoint, Exit, Startup, split_instance_id
-from workers.storage import protocol
+from workers.storage import metrics, protocol
 from workers.storage.bucket import Bucket, Entry, TooLarge
 
 TRUSTED_SKEW_S = 5  # buckets stamp objects to the second, and an upload takes time
 MAX_TEXT = 2000
 MAX_NOTES = 50
 MAX_FETCHES = 10
-MAX_METRICS = 100
 
 log = structlog.get_logger()
 
@@ -101,7 +98,7 @@ def _observation(report: protocol.Report, skew_s: float) -> Reported:
         started_at=when(report.started_at),
         exit=ending,
         commit=checkpoint_of(report.commit, skew_s) if report.commit else None,
-        metrics={name[:200]: value for name, value in islice(report.metrics.items(), MAX_METRICS)},
+        metrics=metrics.presentable(report.metrics),
         troubles={kind: detail[:MAX_TEXT] for kind, detail in report.troubles.items()},
         notes=tuple(
             (note.number, note.kind[:40], note.message[:MAX_TEXT])

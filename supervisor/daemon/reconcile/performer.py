@@ -69,7 +69,8 @@ class Performer:
         return self._launch(record, probe, store_first=False)
 
     def _publish(self, job: Job) -> seen.Observation:
-        orders, rewind = job.orders, job.orders.rewind
+        orders = job.orders
+        rewind = protocol.Rewind(**asdict(orders.rewind)) if orders.rewind else None
         assignment = protocol.Assignment(
             number=orders.attempt,
             members=orders.members,
@@ -80,13 +81,14 @@ class Performer:
             last_try=orders.last_try,
             after_early_crash=orders.after_early_crash,
             checkpoint=orders.checkpoint,
-            rewind=protocol.Rewind(**asdict(rewind)) if rewind else None,
+            rewind=rewind,
         )
         control = protocol.Control(
             revision=job.orders_revision,
             attempt=assignment if orders.attempt else None,
             dismissed=orders.dismissed,
             drills=dict(orders.drills),
+            rewind=rewind,
             visits=dict(orders.visits),
             stop_by=orders.stop_by,
         )
