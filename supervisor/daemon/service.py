@@ -30,6 +30,7 @@ from supervisor.daemon.sources.prices import refresh_prices
 from supervisor.daemon.state.redis_server import PrivateRedis, connector, wait_for_redis
 from supervisor.daemon.state.redis_store import RedisStore
 from supervisor.daemon.state.store import LEASE_S
+from supervisor.daemon.state.users import SYNC_EVERY_S, Users
 from supervisor.files.config import Config
 from workers.storage.bucket import BucketError
 from workers.storage.protocol import BadRecord
@@ -52,11 +53,13 @@ class Daemon:
         store: RedisStore,
         queue: WorkQueue,
         targets: list[Target],
+        users: Users,
         home: Path,
         cloud_events: bool = True,
     ) -> None:
         self.context = context
         self.targets = targets
+        self.users = users
         self.stopping = threading.Event()
         self._store = store
         self._queue = queue
@@ -78,6 +81,7 @@ class Daemon:
             DutyLoop("bucket probe", PROBE_EVERY_S, self._leader.probe_bucket, stopping),
             DutyLoop("prices", 5, lambda: refresh_prices(self.context), stopping),
             DutyLoop("clock", clock_watch.interval_s, clock_watch.tick, stopping),
+            DutyLoop("users", SYNC_EVERY_S, self.users.tick, stopping),
             DutyLoop("watchdog", 1, self._feed_watchdog, stopping),
             DutyLoop("dead man's ping", 1, self._ping, stopping),
             *(DutyLoop(*duty, stopping, self.leads) for duty in self._duties),
@@ -222,7 +226,16 @@ def running_daemon(config: Config, home: Path, cloud_events: bool = True) -> Ite
             workers=config.workers,
             clock=context.clock,
         )
-        daemon = Daemon(context, store, queue, targets, home, cloud_events)
+        users = Users(
+            bucket=impatient(bucket),
+            redis=connect(),
+            redis_prefix=prefix,
+            epoch=store.epoch,
+            home=home,
+            secrets_key=context.builder.secrets_key,
+            deployment=config.name,
+        )
+        daemon = Daemon(context, store, queue, targets, users, home, cloud_events)
         daemon.start()
         DutyLoop("backlog", LOOK_EVERY_S, backlog.look, daemon.stopping).start()
         if private:
