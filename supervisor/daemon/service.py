@@ -32,6 +32,7 @@ from supervisor.daemon.state.redis_store import RedisStore
 from supervisor.daemon.state.store import LEASE_S
 from supervisor.daemon.state.users import SYNC_EVERY_S, Users
 from supervisor.files.config import Config
+from supervisor.gateway.embedded import EmbeddedGateway
 from workers.storage.bucket import BucketError
 from workers.storage.protocol import BadRecord
 
@@ -60,6 +61,7 @@ class Daemon:
         self.context = context
         self.targets = targets
         self.users = users
+        self.gateway = EmbeddedGateway(context.builder.secrets_key, context.config.gateway.address)
         self.stopping = threading.Event()
         self._store = store
         self._queue = queue
@@ -92,6 +94,18 @@ class Daemon:
         ]
         for thread in threads:
             thread.start()
+
+    def open_gateway(self) -> None:
+        """Raises StartupError."""
+        settings = self.context.config.gateway
+        if settings.address and not settings.separate:
+            try:
+                self.gateway.listen(settings.listen_address())
+            except OSError as error:
+                raise StartupError(
+                    f"the gateway cannot listen: {error}; set `gateway.listen`, or if "
+                    "`supervisorctl gateway` runs here, `gateway.separate: true`"
+                ) from error
 
     def stop(self) -> None:
         """Nothing is waited for: whatever is under way survives a crash, and so survives this."""

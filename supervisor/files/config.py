@@ -35,6 +35,7 @@ from supervisor.files.fields import (
 from supervisor.files.limits import Limits
 from supervisor.files.reader import MAX_CHARACTERS, Document, Location, read_document
 from supervisor.files.validation import Conflict, validate
+from workers.storage.tunnels import split_address
 
 CONFIG_NAME = "config.yaml"
 
@@ -65,10 +66,20 @@ def _bucket(value: str) -> str:
     raise ValueError("should be s3://, gs:// or az://NAME[/PREFIX], file:///PATH, or a path")
 
 
-def _listen(value: str) -> str:
+def check_address(value: str) -> str:
     match = re.fullmatch(_HOST_PORT, value)
     if not match or int(match[1]) > 65535:
         raise ValueError("should be host:port, such as 127.0.0.1:8470")
+    return value
+
+
+def _dialable(value: str) -> str:
+    match = re.fullmatch(_HOST_PORT, value)
+    host, port = split_address(value) if match else ("", 0)
+    if not 0 < port <= 65535 or not re.fullmatch(r"[^.]{1,63}(\.[^.]{1,63})*\.?", host):
+        raise ValueError("should be host:port, such as spot.example.com:8471")
+    if host in ("0.0.0.0", "::"):
+        raise ValueError("should be an address that machines can dial; this one is for `listen`")
     return value
 
 
@@ -145,6 +156,28 @@ class TimingSection(Section):
         return self
 
 
+class GatewaySection(Section):
+    address: Annotated[
+        tuple[Annotated[str, text(260), AfterValidator(_dialable)], ...],
+        BeforeValidator(one_or_many),
+        Field(max_length=16),
+    ] = ()
+    listen: Annotated[str, AfterValidator(check_address)] | None = None
+    separate: bool = False  # `supervisorctl gateway` runs it, and `serve` does not
+
+    @model_validator(mode="after")
+    def _check_address(self) -> Self:
+        if (self.listen or self.separate) and not self.address:
+            raise ValueError("needs an `address`, where machines dial")
+        return self
+
+    def listen_address(self) -> tuple[str, int]:
+        """By default the first address's port: on loopback if that is its host, else everywhere."""
+        host, port = split_address(self.listen or self.address[0])
+        is_loopback = re.fullmatch(r"localhost|127(\.[0-9]+){3}|::1", host)
+        return (host if self.listen or is_loopback else ""), port
+
+
 class Config(Section):
     # The strictest rules for a tag's value are those of GCP's labels.
     name: Annotated[
@@ -165,7 +198,7 @@ class Config(Section):
         ]
         | None
     ) = None
-    listen: Annotated[str, AfterValidator(_listen)] | None = None
+    listen: Annotated[str, AfterValidator(check_address)] | None = None
     token: Annotated[SecretStr, _secret("[!-~]+", "ASCII, without spaces, not empty")] | None = None
     secrets_key: (
         Annotated[
@@ -181,6 +214,7 @@ class Config(Section):
     api_requests_per_second: Rate = 200
     providers: Providers = Field(default_factory=lambda: Providers.model_validate({"local": {}}))
     alerts: Annotated[tuple[TargetSettings, ...], BeforeValidator(one_or_many)] = ()
+    gateway: GatewaySection = GatewaySection()
     limits: Limits = Limits()
     timing: TimingSection = TimingSection()
 
@@ -196,10 +230,7 @@ class Config(Section):
         return self.bucket or str(home / "bucket")
 
     def listen_address(self) -> tuple[str, int] | None:
-        if self.listen is None:
-            return None
-        host, _, port = self.listen.rpartition(":")
-        return host.strip("[]"), int(port)
+        return None if self.listen is None else split_address(self.listen)
 
 
 def load_config(path: Path | str | None, home: Path) -> Config:

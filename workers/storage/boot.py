@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from workers.storage import protocol
 
-DEPENDENCIES = ("blake3", "cryptography", "msgspec", "obstore", "psutil", "tenacity")
+DEPENDENCIES = ("asyncssh", "blake3", "cryptography", "msgspec", "obstore", "psutil", "tenacity")
 _PACKAGE = Path(__file__).parents[1]
 
 

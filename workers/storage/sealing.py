@@ -7,9 +7,14 @@ import msgspec
 from cryptography.fernet import Fernet
 
 
-def derive_job_key(secrets_key: str, job: str) -> str:
-    digest = hmac.digest(secrets_key.encode(), f"job-key/{job}".encode(), "sha256")
+def derive(key: str, purpose: str) -> str:
+    """32 bytes in URL-safe base64, which tell nothing of `key` or of another purpose's."""
+    digest = hmac.digest(key.encode(), purpose.encode(), "sha256")
     return base64.urlsafe_b64encode(digest).decode()
+
+
+def derive_job_key(secrets_key: str, job: str) -> str:
+    return derive(secrets_key, f"job-key/{job}")
 
 
 def seal(values: dict[str, str], job_key: str) -> str:

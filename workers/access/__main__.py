@@ -1,0 +1,5 @@
+"""`python -m workers.access`, which the agent runs."""
+
+from workers.access.main import main
+
+main()

@@ -1,0 +1,104 @@
+"""Lives while the machine must be reachable or has a visitor, and while its input stays open."""
+
+import asyncio
+import logging
+import os
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import msgspec
+
+from workers.access.orders import Orders
+from workers.access.reception import Reception
+from workers.agent import nursery
+from workers.agent.venue import Briefing, Setup
+from workers.storage import visits
+from workers.storage.bucket import Bucket, BucketError
+from workers.storage.protocol import BadRecord
+
+if TYPE_CHECKING:
+    from workers.access.tunnel import Dialler
+
+LOOK_EVERY_S = 5  # besides at each briefing, which every new visit causes
+FAREWELL_LIMIT_S = 1.5
+
+log = logging.getLogger(__name__)
+
+
+class Access:
+    def __init__(self, setup: Setup, briefing: Briefing) -> None:
+        self._reception = reception = Reception(setup, briefing)
+        bucket = Bucket(setup.boot.bucket_url, setup.bucket_options)
+        self._mailbox = visits.Mailbox(bucket, reception.machine, setup.job_key)
+        self._orders = Orders(reception, self._mailbox)
+        self._dialler: Dialler | None = None
+        self._news = asyncio.Event()
+        self._is_dismissed = asyncio.Event()
+
+    async def run(self) -> NoReturn:
+        reception, loop = self._reception, asyncio.get_running_loop()
+        threading.Thread(target=self._read_briefings, args=[loop], daemon=True).start()
+        looking = asyncio.create_task(self._keep_looking())
+        while not (self._is_dismissed.is_set() or looking.done()) and (
+            reception.visits or time.time() < reception.briefing.until
+        ):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._is_dismissed.wait(), 1)
+        if looking.done():
+            looking.result()
+        reception.close("the machine's agent has stopped")
+        give_up_at = time.monotonic() + FAREWELL_LIMIT_S
+        while reception.visits and time.monotonic() < give_up_at:
+            await asyncio.sleep(0.02)
+        nursery.kill_all(reception.briefing.venue.tag)
+        os._exit(0)  # a call to the bucket must not hold up the exit
+
+    def _read_briefings(self, loop: asyncio.AbstractEventLoop) -> None:
+        try:
+            for line in sys.stdin.buffer:
+                loop.call_soon_threadsafe(self._hear, msgspec.json.decode(line, type=Briefing))
+        finally:
+            loop.call_soon_threadsafe(self._is_dismissed.set)
+
+    def _hear(self, briefing: Briefing) -> None:
+        self._reception.briefing = briefing
+        if briefing.closed:
+            self._reception.close(briefing.closed)
+        self._news.set()
+
+    async def _keep_looking(self) -> None:
+        while True:
+            self._news.clear()
+            for look in (self._look_for_gateways, self._orders.look):
+                try:
+                    await look()
+                except (BucketError, BadRecord) as error:
+                    log.warning("%s", error)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), LOOK_EVERY_S)
+
+    async def _look_for_gateways(self) -> None:
+        gateways = await asyncio.to_thread(self._mailbox.get, visits.GATEWAYS, visits.Gateways)
+        if gateways and self._reception.setup.boot.gateway_key:
+            from workers.access.tunnel import Dialler  # orders alone need no SSH
+
+            self._dialler = self._dialler or Dialler(self._reception)
+            self._dialler.reach(gateways.addresses)
+
+
+def main() -> NoReturn:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s visits: %(message)s")
+    logging.getLogger("asyncssh").setLevel(logging.WARNING)
+    with suppress(OSError):  # when memory runs out, visitors go before the job does
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    setup = msgspec.json.decode(sys.stdin.buffer.readline(), type=Setup)
+    briefing = msgspec.json.decode(sys.stdin.buffer.readline(), type=Briefing)
+    try:
+        asyncio.new_event_loop().run_until_complete(Access(setup, briefing).run())
+    except BaseException:
+        log.exception("failed")
+        os._exit(1)
