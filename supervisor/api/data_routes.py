@@ -14,7 +14,7 @@ from supervisor.daemon.errors import RequestError
 from supervisor.daemon.state.mirror import Rebuilding
 from supervisor.daemon.state.records import JobRecord
 from workers.storage.checkpoints import catalog
-from workers.storage.logs import read_logs, tail_cursor
+from workers.storage.logs import last_lines_cursor, read_logs, tail_cursor
 
 router = APIRouter(prefix="/v1", tags=["data"])
 
@@ -56,6 +56,7 @@ def list_job_events(
 
 @router.get("/jobs/{job}/logs")
 def get_logs(
+    *,
     context: TheContext,
     target: TheTarget,
     attempt: Annotated[int | None, Query(ge=1, le=10**9)] = None,
@@ -63,12 +64,18 @@ def get_logs(
     tail_bytes: Annotated[
         int | None, Query(ge=1, description="With no cursor, start at least this far from the end.")
     ] = None,
+    tail_lines: Annotated[
+        int | None,
+        Query(ge=0, le=10**9, description="With no cursor, start this many lines from the end."),
+    ] = None,
 ) -> schemas.Page[schemas.LogPartView]:
     """Of `setup` and every attempt, or of one attempt."""
     job = target.only().job
     if attempt is not None and attempt > job.attempt_count:
         raise RequestError(f"{job.id} has had {job.attempt_count} attempt(s) so far")
-    if tail_bytes and not cursor:
+    if tail_lines is not None and not cursor:
+        cursor = last_lines_cursor(context.bucket, job.id, attempt, tail_lines)
+    elif tail_bytes and not cursor:
         cursor = tail_cursor(context.bucket, job.id, attempt, tail_bytes)
     try:
         page = read_logs(context.bucket, job.id, attempt, cursor)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
-from supervisor.api import job_filters, schemas, steering_routes, views
+from supervisor.api import job_filters, job_metrics, schemas, steering_routes, views
 from supervisor.api.common import JobCursor, Limit, TheContext, TheIndex, TheTarget
 from supervisor.api.job_filters import Metrics, TheScope
 from supervisor.api.job_index import JobIndex, page_by_rank, page_of
@@ -96,7 +96,7 @@ def _view(context: Context, index: JobIndex, target: commands.Target) -> schemas
 
 
 def _metrics(context: Context, records: list[JobRecord]) -> Metrics:
-    return {record.job.id: record.job.metrics for record in records}
+    return job_metrics.latest(context, (record.job for record in records))
 
 
 @router.get("/jobs/{job}/machines")
