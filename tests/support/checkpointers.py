@@ -95,7 +95,7 @@ class WatchedBucket(Bucket):
 class Machine:
     """A checkpointer, its folders and all that it has told its listener."""
 
-    def __init__(self, folder, bucket, format="auto", job=JOB, **timing):
+    def __init__(self, folder, bucket, format="auto", job=JOB, start=None, seed=None, **timing):
         self.name = folder.name
         self.bucket = bucket
         self.checkpoints = folder / "checkpoints"
@@ -105,9 +105,9 @@ class Machine:
         self.living = [os.getpid()]
         self.fraction_done = None
         self.workdir = folder / "workdir"
-        folders = Folders(self.checkpoints, self.outputs, self.scratch, self.workdir)
+        folders = Folders(self.checkpoints, self.outputs, self.scratch, self.workdir, seed)
         self.checkpointer = Checkpointer(
-            bucket, job, self.name, format, folders, self, Intervals(**QUICK | timing)
+            bucket, job, self.name, format, folders, self, Intervals(**QUICK | timing), start
         )
 
     def committed(self, commit):
@@ -125,8 +125,8 @@ class Machine:
     def pids(self):
         return self.living
 
-    def begin(self, attempt, after_early_crash=None):
-        return self.checkpointer.begin(attempt, 0, 1, None, after_early_crash)
+    def begin(self, attempt, after_early_crash=None, rewind=None, expected=None):
+        return self.checkpointer.begin(attempt, 0, 1, expected, after_early_crash, rewind)
 
     def finish(self, clean=True):
         self.living = []
@@ -168,16 +168,16 @@ class World:
         self.machines.append(Machine(folder, WatchedBucket(self.bucket.url), format, **timing))
         return self.machines[-1]
 
-    def running(self, attempt=1, format="auto", **timing):
+    def running(self, attempt=1, format="auto", rewind=None, **timing):
         machine = self.machine(format, **timing)
-        machine.restored = machine.begin(attempt)
+        machine.restored = machine.begin(attempt, rewind=rewind)
         return machine
 
-    def gang(self, attempt, machines):
+    def gang(self, attempt, machines, rewind=None):
         def begin(rank):
             machines[rank].living = [os.getpid()]
             machines[rank].restored = machines[rank].checkpointer.begin(
-                attempt, rank, len(machines)
+                attempt, rank, len(machines), rewind=rewind
             )
 
         together(begin, range(len(machines)))
@@ -186,8 +186,10 @@ class World:
     def names(self):
         return [commit.name for commit in catalog.list_commits(self.bucket, JOB)]
 
-    def prune(self, keep, live=(), now=0, grace_s=0):
-        return prune(self.bucket, JOB, keep, {machine.name for machine in live}, now, grace_s)
+    def prune(self, keep, live=(), now=0, grace_s=0, floor=None):
+        return prune(
+            self.bucket, JOB, keep, {machine.name for machine in live}, now, grace_s, floor
+        )
 
     def export(self, what, result_attempt=None):
         data = b"".join(catalog.export(self.bucket, JOB, what, result_attempt).tar)
