@@ -2,6 +2,9 @@
 
 A provider holds no state that matters: any daemon may call it, from many threads, and may die
 between any two calls. Machines are known by the instance id the controller chose, never by address.
+
+Most providers rent machines, which boot a script as root. Others start it as a command, in a
+container or under a batch scheduler, and may queue the request. `Provider.traits` says which.
 """
 
 from abc import ABC, abstractmethod
@@ -86,7 +89,23 @@ class Offer(Struct, frozen=True, kw_only=True):
     needs_image: bool = False  # the default image cannot drive its GPU, so a job must name one
     price_error: str | None = None  # a look-up failed, so prices and other pools may be missing
     disk_price: float = 0  # dollars an hour for a machine's disks, which the prices leave out
+    # A queued request is left alone for this long, as for an autoscaler. Then others are asked too.
+    queue_patience_s: float = 0
     reservation: Reservation | None = None  # a job that names one is given no pool without this
+
+
+class Traits(Struct, frozen=True, kw_only=True):
+    """How a provider differs from a cloud of virtual machines. The controller does the rest."""
+
+    # The script runs in the foreground until the agent is done, perhaps without root. It installs
+    # no service, changes nothing outside its folder, and never shuts the host down.
+    starts_as_command: bool = False
+    runs_image: bool = False  # the agent starts inside `Order.container_image`
+    # False: `launch` is sent at most once, and an unknown outcome is looked up in `machines`.
+    has_launch_tokens: bool = True
+    has_gangs: bool = True
+    # The host's owner can read the machine. Only a job whose `infra` names the provider goes there.
+    is_untrusted: bool = False
 
 
 class Guest(Struct, frozen=True, kw_only=True):
@@ -105,9 +124,10 @@ class Order(Struct, frozen=True, kw_only=True):
     job: str
     pool: Pool
     market: Market
-    boot_script: str  # bash, run as root; holds KEY_PLACEHOLDER
+    boot_script: str  # bash, run as root or as a command; holds KEY_PLACEHOLDER
     disk_gb: int | None = None
     image_id: str | None = None
+    container_image: str | None = None  # the job's, for a provider that runs images
     gang: bool = False  # the job's machines in this pool talk to each other
     reservation: str | None = None
 
@@ -134,12 +154,15 @@ class Machine(Struct, frozen=True, kw_only=True):
     market: Market
     launched_at: float
     cloud_id: str
+    # "queued" waits for room and costs nothing; `terminate` withdraws it. Once it is "alive",
+    # `launched_at` is when it left the queue.
     # "stopped" will never run the job again, but exists until it is terminated.
-    state: Literal["alive", "stopped", "gone"] = "alive"
+    state: Literal["queued", "alive", "stopped", "gone"] = "alive"
     evicted: bool | None = None  # whether the cloud took it back; None when it does not say
     ended_at: float | None = None  # when it stopped costing
     billed: bool = True  # False for a stopped machine whose cloud no longer charges for it
-    reason: str = ""  # the cloud's words, when it ended the machine for a fault
+    reason: str = ""  # the cloud's words, when it ended the machine for a fault, or while it waits
+    dies_at: float | None = None  # it is being taken back, and will be gone by then
 
 
 class CloudEvent(Struct, frozen=True, kw_only=True):
@@ -206,6 +229,7 @@ class Provider(ABC):
     """One cloud account, seen by one deployment. Every call is bounded in time."""
 
     name: str
+    traits: Traits = Traits()
     listing_lag_s: float  # how long a new machine may be missing from `machines`
     poll_s: float = 10  # how often to call `machines`, unless configured otherwise
     launch_weight: float = 1  # how many calls a launch counts as, against the region's limit
@@ -236,7 +260,10 @@ class Provider(ABC):
 
     @abstractmethod
     def launch(self, pool: Pool, request: Request, job_key: str) -> Machine:
-        """Send a planned request. However often it is sent, there is one machine."""
+        """Send a planned request. However often it is sent, there is one machine.
+
+        Without `has_launch_tokens` it is sent only once. The machine may be "queued".
+        """
 
     @abstractmethod
     def machines(self, region: str) -> list[Machine]:
@@ -254,6 +281,13 @@ class Provider(ABC):
     @abstractmethod
     def checks(self) -> list[Check]:
         """Test credentials, network, image and quota without spending anything."""
+
+    def reaches_bucket(self, url: str) -> bool:
+        """Whether its machines get into this bucket by their own means, as on a shared disk.
+
+        A cloud need not say so of its own buckets.
+        """
+        return False
 
     def gang_network(self, order: Order) -> GangNetwork:
         """What `plan` gives this node of a gang. The order's boot script is not written yet."""
