@@ -6,7 +6,7 @@ import ssl
 import time
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urlencode, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import urllib3
@@ -15,6 +15,7 @@ from urllib3 import exceptions
 from supervisor.alerts.target import DeliveryError, DeliveryRejected
 
 TIMEOUT_S = 10
+MAX_REPLY_BYTES = 4 * 1024 * 1024
 
 # 401, 403 and 404 are retried: a gateway in mid-deployment answers so, and a person can mend them.
 _PERMANENT = {400, 410, 413, 422}
@@ -46,11 +47,17 @@ class Endpoint:
         path: str = "",
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
-    ) -> None:
-        """Raises DeliveryError unless the answer is a 2xx. `path` is added to the URL's own."""
+        query: Mapping[str, str] | None = None,
+        read: bool = False,
+    ) -> bytes:
+        """Raises DeliveryError unless the answer is a 2xx, whose body it returns if told to `read`.
+
+        `path` and `query` are added to the URL's own.
+        """
         url = self._parts._replace(
             netloc=self._parts.netloc.rpartition("@")[2],
             path=self._parts.path.rstrip("/") + path if path else self._parts.path,
+            query="&".join(filter(None, (self._parts.query, urlencode(query or {})))),
         ).geturl()
         try:
             with (
@@ -72,6 +79,7 @@ class Endpoint:
             ):
                 if not 200 <= reply.status < 300:
                     raise _rejection(reply)
+                return reply.read(MAX_REPLY_BYTES) if read else b""
         except (exceptions.HTTPError, OSError, ValueError) as error:
             raise DeliveryError(_explain(error)) from None
 

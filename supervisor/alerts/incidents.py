@@ -1,18 +1,21 @@
 """How an alert changes. Pure functions; the pager supplies the time and does the storing."""
 
 import hashlib
+import re
+from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import get_args
 
 from msgspec.structs import replace
 
-from supervisor.alerts.records import Alert, Delivery, Outcome
-from supervisor.alerts.wording import one_line
-from supervisor.core.conditions import SEVERITY, Condition
+from supervisor.alerts.records import Alert, Cause, Delivery, Outcome
+from supervisor.alerts.wording import LISTED_JOBS, one_line
+from supervisor.core.conditions import SEVERITY, STOPPED, Condition
 from supervisor.reasons import gist
 
 MAX_ANSWERS = 100
+MAX_CAUSES = 10
 MAX_RECOVERED_JOBS = 10_000
 HISTORY_ALERTS = 200
 HISTORY_JOBS = 100
@@ -44,9 +47,21 @@ def described(alert: Alert, conditions: Sequence[Condition]) -> Alert:
     answers: dict[str, str] = {}
     for condition in ordered:
         answers.update(condition.answers)
+    causes = _causes(ordered) if alert.kind in STOPPED else []
+    summary = causes[0].summary if causes else one_line(gist(first.summary), 1000)
+    if others := len(causes[1:]):
+        summary += f" (and {others} other {'cause' if others == 1 else 'causes'})"
+    named = {*islice(jobs, LISTED_JOBS), *(j for cause in causes[:MAX_CAUSES] for j in cause.jobs)}
+    values = {c.subject: c.values for c in ordered if c.values and c.subject in named}
+    # Those that have left are named again in the resolve.
+    values |= islice(
+        (item for item in alert.job_values.items() if item[0] not in jobs), LISTED_JOBS
+    )
     return replace(
         alert,
-        summary=one_line(gist(first.summary), 1000),
+        summary=summary,
+        causes=tuple(causes[:MAX_CAUSES]),
+        job_values=values,
         since=min(alert.since, first.since),
         jobs=jobs,
         recovered_jobs=dict(islice(left, MAX_RECOVERED_JOBS)),
@@ -57,6 +72,22 @@ def described(alert: Alert, conditions: Sequence[Condition]) -> Alert:
         ),
         help=one_line(first.help, 300),
     )
+
+
+def _causes(conditions: Sequence[Condition]) -> list[Cause]:
+    """Exceptions that differ only in their numbers, such as a shard's or a size, are one cause."""
+    alike = defaultdict(list)
+    for condition in conditions:
+        ending, _, why = (summary := gist(condition.summary)).partition(": ")
+        alike[ending, re.sub(r"\d+", "0", why)].append((condition.subject, summary))
+    return [
+        Cause(
+            summary=one_line(jobs[0][1], 1000),
+            job_count=len(jobs),
+            jobs=tuple(job for job, _ in jobs[:LISTED_JOBS]),
+        )
+        for jobs in sorted(alike.values(), key=len, reverse=True)
+    ]
 
 
 def resolved(alert: Alert, now: float) -> Alert:
@@ -178,9 +209,17 @@ def _joined(stored: Alert, ours: Alert) -> Alert:
             delivery,
             firing=max(known.firing, delivery.firing, key=_PROGRESS.index),
             resolved=max(known.resolved, delivery.resolved, key=_PROGRESS.index),
+            acknowledged=max(known.acknowledged, delivery.acknowledged, key=_PROGRESS.index),
         )
     newest = ours if stored.resolved_at is None else stored
-    return replace(newest, id=stored.id, opened_at=stored.opened_at, deliveries=deliveries)
+    given = filter(None, (stored.acknowledged, ours.acknowledged))
+    return replace(
+        newest,
+        id=stored.id,
+        opened_at=stored.opened_at,
+        deliveries=deliveries,
+        acknowledged=max(given, key=lambda each: each.at, default=None),
+    )
 
 
 def _archived(alert: Alert, waiting: Iterable[str]) -> Alert:

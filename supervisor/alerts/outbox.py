@@ -3,7 +3,7 @@
 from collections.abc import Collection, Container
 from random import Random
 
-from supervisor.alerts.records import Alert, Status
+from supervisor.alerts.records import Alert, Stage
 from supervisor.alerts.target import Target
 
 FIRST_RETRY_S = 1
@@ -24,15 +24,15 @@ class Outbox:
 
     def due(
         self, alerts: Collection[Alert], held: Container[str], now: float
-    ) -> list[tuple[Alert, Status]]:
+    ) -> list[tuple[Alert, Stage]]:
         """At most one message a key: targets know an incident by its key, so order matters."""
         name = self.target.name
         # An open alert has the last word, even if an older one was handed over after it opened.
         alerts = sorted(alerts, key=lambda alert: alert.resolved_at is None)
-        owed: dict[str, tuple[Alert, Status]] = {}
+        owed: dict[str, tuple[Alert, Stage]] = {}
         for alert in alerts:
-            if alert.key not in owed and (status := alert.owes(name)):
-                owed[alert.key] = (alert, status)
+            if alert.key not in owed and (stage := self.owed(alert)):
+                owed[alert.key] = (alert, stage)
         # Fewest tries first, so a message that the target chokes on holds up no other.
         ready = sorted(
             (item for item in owed.values() if item[0].id not in held),
@@ -44,10 +44,18 @@ class Outbox:
         )
         return ready + [(a, a.status) for a in self._repeats(alerts, now) if a.key not in owed]
 
-    def answered(self, alert: Alert, now: float) -> None:
+    def owed(self, alert: Alert) -> Stage | None:
+        if status := alert.owes(self.target.name):
+            return status
+        delivery = alert.deliveries.get(self.target.name)
+        untold = delivery and (delivery.firing, delivery.acknowledged) == ("sent", "pending")
+        wanted = self.target.takes_acknowledgements and alert.resolved_at is None
+        return "acknowledged" if alert.acknowledged and untold and wanted else None
+
+    def answered(self, alert: Alert | None, now: float) -> None:
         self._failures = 0
         self.resting_until = now + self.target.spacing_s if self.target.spacing_s else 0
-        if self.target.repeat_s is not None:
+        if alert and self.target.repeat_s is not None:
             self._told_at[alert.id] = now
 
     def failed(self, retry_after_s: float, now: float) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 import structlog
 from msgspec.structs import replace
 
-from supervisor.alerts import incidents
+from supervisor.alerts import acknowledgements, incidents
 from supervisor.alerts.outbox import Outbox
 from supervisor.alerts.records import (
     LEDGER_KEY,
@@ -22,7 +22,7 @@ from supervisor.alerts.records import (
     Alert,
     Ledger,
     Outcome,
-    Status,
+    Stage,
     write_alerts,
 )
 from supervisor.alerts.spool import Spool, Spooled
@@ -39,6 +39,8 @@ BUCKET_RETRY_S = 2
 TIDY_EVERY_S = 3600
 REREAD_EVERY_S = 60
 MAX_MESSAGES_A_CALL = 500
+MAX_ACKNOWLEDGEMENT_TRIES = 5  # each failure holds up the target's pages too
+STRAY_ACKNOWLEDGEMENT_S = 86400  # until then, its alert may be one that another leader opened
 
 log = structlog.get_logger()
 
@@ -56,7 +58,7 @@ class Pager:
         self._bucket = bucket
         self._deployment = deployment
         self._clock = clock
-        self._outboxes = {target.name: Outbox(target, deployment) for target in targets}
+        self.outboxes = {target.name: Outbox(target, deployment) for target in targets}
         self._routes = {target.name: target.severities for target in targets}
 
         self._spool = Spool(spool)
@@ -77,6 +79,7 @@ class Pager:
         self._tidy_at = self._reread_at = 0.0
         self._stored: tuple[Alert, ...] = ()  # the ledger, as last read or written
         self._bucket_retry_at = 0.0
+        self._has_acknowledgements = False
 
     def reload(self) -> None:
         """Take over from the last leader. If the bucket is down, `sync` keeps trying."""
@@ -129,9 +132,32 @@ class Pager:
             self._save_if_due()
         self._spool.write(self._to_spool)
 
+    def collect_acknowledgements(self) -> None:
+        """Take in those that any daemon has stored. Raises BucketError."""
+        with self._lock:
+            alerts, unsaved = dict(self._alerts), set(self._unsaved)
+        standing = any(alert.resolved_at is None for alert in alerts.values())
+        if self._deposed or not self._loaded or not (standing or self._has_acknowledgements):
+            return
+        stored = acknowledgements.listed(self._bucket)
+        self._has_acknowledgements = bool(stored)
+        news, now = acknowledgements.news(self._bucket, stored, alerts), self._clock()
+        with self._lock:
+            for id in news.keys() & self._alerts.keys():
+                log.info("alert acknowledged", key=alerts[id].key, by=news[id].by)
+                self._keep(replace(self._alerts[id], acknowledged=news[id]), now)
+        over = {id for id, alert in alerts.items() if alert.resolved_at} - unsaved - news.keys()
+        stray_ms = (now - STRAY_ACKNOWLEDGEMENT_S) * 1000
+        if spent := [
+            key
+            for id, at_ms, key in stored
+            if id in over or (id not in alerts and at_ms < stray_ms)
+        ]:
+            self._bucket.delete(spent)
+
     def deliver(self, target_name: str) -> None:
         """Send what is due for one target, stopping at its first failure."""
-        outbox = self._outboxes[target_name]
+        outbox = self.outboxes[target_name]
         allowance = MAX_MESSAGES_A_CALL
         while allowance and (due := self._due(outbox)[:allowance]):
             # A target that has heard of an alert is owed its resolve, whenever this daemon ends.
@@ -196,7 +222,7 @@ class Pager:
         self._unsaved.intersection_update(alerts)
         self._tidy_at = now + TIDY_EVERY_S
 
-    def _due(self, outbox: Outbox) -> list[tuple[Alert, Status]]:
+    def _due(self, outbox: Outbox) -> list[tuple[Alert, Stage]]:
         now = self._clock()
         if self._deposed or now < outbox.resting_until:
             return []
@@ -208,7 +234,7 @@ class Pager:
             held = set(self._held_until)
         return outbox.due(alerts, held, now)
 
-    def _send(self, outbox: Outbox, alert: Alert, status: Status) -> None:
+    def _send(self, outbox: Outbox, alert: Alert, status: Stage) -> None:
         name = outbox.target.name
         message = Message(
             status=status, alert=alert, deployment=self._deployment, now=self._clock()
@@ -229,15 +255,17 @@ class Pager:
             outbox.answered(alert, self._clock())
         if problem:
             log.warning("alert not delivered", target=name, key=alert.key, error=problem)
-        self._note(alert.id, name, status, outcome, problem)
+        self._note(alert.id, outbox, status, outcome, problem)
 
-    def _note(self, id: str, target: str, status: Status, outcome: Outcome, problem: str) -> None:
-        now = self._clock()
+    def _note(self, id: str, outbox: Outbox, status: Stage, outcome: Outcome, problem: str) -> None:
+        target, now = outbox.target.name, self._clock()
         with self._lock:
             alert = self._alerts.get(id)
-            if alert is None or alert.owes(target) != status:
+            if alert is None or outbox.owed(alert) != status:
                 return  # a repeat, or a reload came between
             delivery = alert.deliveries[target]
+            spent = status == "acknowledged" and delivery.tries + 1 >= MAX_ACKNOWLEDGEMENT_TRIES
+            outcome = "failed" if spent and outcome == "pending" else outcome
             tries = delivery.tries + 1 if outcome == "pending" else 0
             delivery = replace(delivery, tries=tries, error=problem, **{status: outcome})
             save_at = now + DETAIL_DELAY_S if outcome == "pending" else now

@@ -17,16 +17,31 @@ LEDGER_KEY = f"{PREFIX}ledger.json"
 MAX_LEDGER_BYTES = 128 * 1024 * 1024
 
 Status = Literal["firing", "resolved"]
+Stage = Status | Literal["acknowledged"]  # what a message tells of
 Outcome = Literal["pending", "failed", "sent"]
 
 
 class Delivery(Struct, frozen=True, kw_only=True):
-    """What has become of an alert's two messages to one target."""
+    """What has become of an alert's messages to one target."""
 
     firing: Outcome = "pending"
     resolved: Outcome = "pending"
+    acknowledged: Outcome = "pending"  # owed only to a target that has the notion
     tries: int = 0  # failed tries of the message that is next
     error: str = ""
+
+
+class Acknowledgement(Struct, frozen=True, kw_only=True):
+    by: str
+    at: float
+
+
+class Cause(Struct, frozen=True, kw_only=True):
+    """Why some of an alert's jobs have stopped."""
+
+    summary: str
+    job_count: int
+    jobs: tuple[str, ...]  # the first few
 
 
 class Alert(Struct, frozen=True, kw_only=True):
@@ -47,6 +62,14 @@ class Alert(Struct, frozen=True, kw_only=True):
     checkpoint_at: float | None = None  # the oldest of the jobs' last checkpoints
     help: str = ""
     deliveries: dict[str, Delivery] = {}  # by target name
+    job_values: dict[str, dict[str, str]] = {}  # of the first members of sweeps, by id
+    causes: tuple[Cause, ...] = ()  # the commonest first
+    acknowledged: Acknowledgement | None = None
+
+    @property
+    def subject(self) -> str:
+        """A job's or a group's id, or a place. Empty for an alert that all jobs share."""
+        return self.key.partition("/")[2]
 
     @property
     def status(self) -> Status:
@@ -70,6 +93,10 @@ class Ledger(protocol.Record, frozen=True, kw_only=True):
 
 def write_alerts(bucket: Bucket, alerts: Iterable[Alert]) -> None:
     bucket.put(LEDGER_KEY, protocol.encode(Ledger(alerts=tuple(alerts))))
+
+
+def find_alert(bucket: Bucket, id: str) -> Alert | None:
+    return next((alert for alert in read_alerts(bucket) if alert.id == id), None)
 
 
 def read_alerts(bucket: Bucket) -> list[Alert]:

@@ -4,14 +4,16 @@ import base64
 import hashlib
 import hmac
 import re
+from contextlib import suppress
 from html import escape
 from itertools import islice
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from supervisor.alerts import wording
+from supervisor.alerts import notices, wording
 from supervisor.alerts.endpoint import Endpoint
+from supervisor.alerts.notices import Notice
 from supervisor.alerts.settings import (
     AlertmanagerSettings,
     AppriseSettings,
@@ -20,12 +22,16 @@ from supervisor.alerts.settings import (
     WebhookSettings,
     signing_key,
 )
+from supervisor.alerts.silences import Silences
 from supervisor.alerts.target import DeliveryError, Target
 from supervisor.alerts.wording import Message
 from supervisor.times import rfc3339
 
 if TYPE_CHECKING:
     import apprise
+
+
+_PAGERDUTY_ACTIONS = {"firing": "trigger", "acknowledged": "acknowledge", "resolved": "resolve"}
 
 
 class _HttpTarget(Target):
@@ -55,29 +61,33 @@ class Webhook(_HttpTarget):
     def __init__(self, name: str, settings: WebhookSettings) -> None:
         super().__init__(name, settings)
         self._key = signing_key(settings.secret) if settings.secret else None
+        self.takes_notices = settings.takes_notices
 
     def send(self, message: Message) -> None:
         data = wording.as_json(message.alert) | {
             "deployment": message.deployment,
             "text": f"{wording.headline(message)}\n{wording.body(message)}",
         }
-        body = msgspec.json.encode(
-            {
-                "type": f"alert.{message.status}",
-                "timestamp": rfc3339(message.happened_at),
-                "data": data,
-            }
-        )
-        sent_at = int(message.now)
-        headers = {"webhook-id": message.id, "webhook-timestamp": str(sent_at)}
+        self._event(message.id, f"alert.{message.status}", message.happened_at, data, message.now)
+
+    def notify(self, notice: Notice, deployment: str, now: float) -> None:
+        text = notices.text(notice, deployment)
+        data = notices.as_json(notice) | {"deployment": deployment, "text": text}
+        self._event(notice.message_id, f"job.{notice.state}", notice.ended_at, data, now)
+
+    def _event(self, id: str, type: str, at: float, data: object, now: float) -> None:
+        body = msgspec.json.encode({"type": type, "timestamp": rfc3339(at), "data": data})
+        sent_at = int(now)
+        headers = {"webhook-id": id, "webhook-timestamp": str(sent_at)}
         if self._key:
-            headers["webhook-signature"] = signature(self._key, message.id, sent_at, body)
+            headers["webhook-signature"] = signature(self._key, id, sent_at, body)
         self._endpoint.request("POST", body=body, headers=headers)
 
 
 class PagerDuty(_HttpTarget):
     """Events API v2."""
 
+    takes_acknowledgements = True
     MAX_SUMMARY_BYTES = 1024
     MAX_DEDUP_KEY_BYTES = 255
     LISTED_JOB_IDS = 1000  # well inside the 512 KB that an event may have
@@ -94,7 +104,7 @@ class PagerDuty(_HttpTarget):
             dedup_key = hashlib.sha256(dedup_key.encode()).hexdigest()
         event: dict[str, object] = {
             "routing_key": self._routing_key.get_secret_value(),
-            "event_action": "trigger" if message.status == "firing" else "resolve",
+            "event_action": _PAGERDUTY_ACTIONS[message.status],
             "dedup_key": dedup_key,
         }
         if message.status == "firing":
@@ -119,9 +129,19 @@ class Slack(_HttpTarget):
     MAX_TEXT = 4000
     MAX_LINE = 1000
 
+    def __init__(self, name: str, settings: SlackSettings) -> None:
+        super().__init__(name, settings)
+        self.takes_notices = settings.takes_notices
+
     def send(self, message: Message) -> None:
+        self._say(f"{wording.headline(message)}\n{wording.body(message)}")
+
+    def notify(self, notice: Notice, deployment: str, now: float) -> None:
+        self._say(notices.text(notice, deployment))
+
+    def _say(self, plain: str) -> None:
         # Each line is cut too, so that long job names cannot push out the next step.
-        lines = f"{wording.headline(message)}\n{wording.body(message)}".split("\n")
+        lines = plain.split("\n")
         text = "\n".join(_cut(escape(line, quote=False), self.MAX_LINE) for line in lines)
         text = _cut(text, self.MAX_TEXT)
         self._post({"text": text, "mrkdwn": False, "unfurl_links": False, "unfurl_media": False})
@@ -131,11 +151,12 @@ class Alertmanager(_HttpTarget):
     """API v2. It keeps alerts in memory only and lets them lapse, so they are repeated."""
 
     repeat_s = 60
+    takes_acknowledgements = True
     LAPSES_AFTER_S = 300  # stated, so that the server's resolve_timeout does not matter
 
     def send(self, message: Message) -> None:
         alert = message.alert
-        firing = message.status == "firing"
+        firing = message.status != "resolved"
         labels = {
             "alertname": alert.kind,
             "severity": alert.severity,
@@ -151,6 +172,14 @@ class Alertmanager(_HttpTarget):
             "endsAt": rfc3339(ends_at),
         }
         self._post([entry], "/api/v2/alerts")
+        if message.status == "acknowledged":
+            Silences(self._endpoint).keep(alert, labels, message.now, ends_at)
+        elif alert.acknowledged:
+            with suppress(DeliveryError):  # the alert itself got through, and a silence lapses
+                if firing:
+                    Silences(self._endpoint).keep(alert, labels, message.now, ends_at)
+                else:
+                    Silences(self._endpoint).lift(alert)
 
     def check(self) -> str:
         self._endpoint.request("GET", "/api/v2/status")

@@ -4,10 +4,10 @@ URLs are kept as secrets, because many services put the credential in the path.
 """
 
 import base64
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, model_validator
 
 from supervisor.core.conditions import Severity
 
@@ -61,7 +61,25 @@ class _Target(BaseModel):
     severities: tuple[Severity, ...] = Field(("critical", "warning"), min_length=1)
 
 
-class WebhookSettings(_Target):
+class _ChatTarget(_Target):
+    """One that can also be told of jobs that have ended, by `policy.notify`."""
+
+    severities: tuple[Severity, ...] = ("critical", "warning")
+    notify: bool | None = None
+
+    @property
+    def takes_notices(self) -> bool:
+        # One that hears only of critical alerts most likely leads to a pager.
+        return "warning" in self.severities if self.notify is None else self.notify
+
+    @model_validator(mode="after")
+    def _gets_something(self) -> Self:
+        if not self.severities and not self.notify:
+            raise ValueError("with no `severities` it would get nothing; set `notify: true`")
+        return self
+
+
+class WebhookSettings(_ChatTarget):
     type: Literal["webhook"]
     url: SecretUrl
     secret: Annotated[Secret, AfterValidator(_signing_secret)] | None = None
@@ -73,7 +91,7 @@ class PagerDutySettings(_Target):
     url: SecretUrl = SecretStr("https://events.pagerduty.com/v2/enqueue")
 
 
-class SlackSettings(_Target):
+class SlackSettings(_ChatTarget):
     type: Literal["slack"]
     url: SecretUrl
 

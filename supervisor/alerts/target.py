@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from supervisor.alerts.notices import Notice
 from supervisor.alerts.wording import Message
 from supervisor.core.conditions import Severity
 
@@ -22,6 +23,8 @@ class DeliveryRejected(DeliveryError):
 class Target(ABC):
     spacing_s: float = 0  # the least time between two messages
     repeat_s: float | None = None  # for a target that forgets what it is not told again
+    takes_acknowledgements = False
+    takes_notices = False  # never true of one that may wake somebody
 
     def __init__(self, name: str, severities: Sequence[Severity] = ("critical", "warning")) -> None:
         self.name = name
@@ -30,6 +33,10 @@ class Target(ABC):
     @abstractmethod
     def send(self, message: Message) -> None:
         """One try, bounded in time. Raises DeliveryError unless the target took the message."""
+
+    def notify(self, notice: Notice, deployment: str, now: float) -> None:
+        """As `send`, for a target that `takes_notices`."""
+        raise DeliveryRejected("this target takes only alerts")
 
     def check(self) -> str:
         """Say what could be verified without paging anybody, or raise DeliveryError."""

@@ -1,22 +1,24 @@
 """An alert as people and programs read it. Escaping is left to each target."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from supervisor.alerts.records import Alert, Status
+from supervisor.alerts import runbook
+from supervisor.alerts.records import Alert, Stage
 from supervisor.times import in_utc, rfc3339, span
 
 LISTED_JOBS = 10
 LISTED_POOLS = 10
+LISTED_CAUSES = 5
 
 
 class Message(Struct, frozen=True, kw_only=True):
-    """One of an alert's two messages, as it is about to be sent."""
+    """One of an alert's messages, as it is about to be sent."""
 
-    status: Status
+    status: Stage
     alert: Alert
     deployment: str
     now: float
@@ -29,7 +31,7 @@ class Message(Struct, frozen=True, kw_only=True):
     @property
     def happened_at(self) -> float:
         resolved_at = self.alert.resolved_at
-        return self.alert.opened_at if self.status == "firing" or not resolved_at else resolved_at
+        return resolved_at if self.status == "resolved" and resolved_at else self.alert.opened_at
 
     def ago(self, moment: float) -> str:
         return f"{span(self.now - moment, with_seconds=False)} ago"
@@ -44,6 +46,11 @@ def one_line(text: str, limit: int) -> str:
     return "".join(character if character.isprintable() else " " for character in text).strip()
 
 
+def named(name: str, values: Mapping[str, str]) -> str:
+    """A member of a sweep is known by its values: `sweep-3 LR=3e-4 SEED=2`."""
+    return one_line(" ".join([name, *(f"{key}={value}" for key, value in values.items())]), 200)
+
+
 def headline(message: Message) -> str:
     alert = message.alert
     label = "resolved" if message.status == "resolved" else alert.severity
@@ -54,7 +61,7 @@ def headline(message: Message) -> str:
 def facts(message: Message) -> dict[str, str]:
     """What the person on call needs, by label, bounded whatever the number of jobs."""
     alert = message.alert
-    jobs = (f"{name} ({job})" if name else job for job, name in alert.jobs.items())
+    jobs = (f"{_name(alert, job)} ({job})" if name else job for job, name in alert.jobs.items())
     found = {"Jobs": _listed(jobs, alert.job_count, LISTED_JOBS, ", ")}
     began = in_utc(alert.since).strftime("%Y-%m-%d %H:%M UTC")
     if message.status == "resolved":
@@ -68,6 +75,13 @@ def facts(message: Message) -> dict[str, str]:
         elif alert.jobs:
             found["Last checkpoint"] = "none"
         found["Next step"] = alert.help
+        if len(alert.causes) > 1:
+            causes = (
+                f"{_listed((_name(alert, job) for job in c.jobs), c.job_count, 1, ' ')}: "
+                f"{one_line(c.summary, 250)}"
+                for c in alert.causes
+            )
+            found["Causes"] = _listed(causes, len(alert.causes), LISTED_CAUSES, "\n  ")
         answers = (f"{pool}: {one_line(text, 150)}" for pool, text in alert.answers.items())
         found["Pools tried"] = _listed(answers, len(alert.answers), LISTED_POOLS, "\n  ")
     return {label: text for label, text in found.items() if text}
@@ -82,6 +96,7 @@ def body(message: Message) -> str:
 
 def as_json(alert: Alert) -> dict[str, Any]:
     """The fields that webhooks and the API share."""
+    given = alert.acknowledged
     return {
         "id": alert.id,
         "key": alert.key,
@@ -97,11 +112,17 @@ def as_json(alert: Alert) -> dict[str, Any]:
         "answers": alert.answers,
         "checkpoint_at": None if alert.checkpoint_at is None else rfc3339(alert.checkpoint_at),
         "help": alert.help,
+        "job_values": dict(alert.job_values),
+        "causes": [
+            {"summary": cause.summary, "job_count": cause.job_count, "jobs": list(cause.jobs)}
+            for cause in alert.causes
+        ],
+        "acknowledged": given and {"by": given.by, "at": rfc3339(given.at)},
     }
 
 
-def view(alert: Alert) -> dict[str, Any]:
-    """An alert as the API shows it."""
+def view(alert: Alert, about: str = "", jobs_listed: int | None = None) -> dict[str, Any]:
+    """An alert as the API shows it. `about` is the job or group that the reader is looking at."""
     deliveries = [
         {
             "target": target,
@@ -112,7 +133,30 @@ def view(alert: Alert) -> dict[str, Any]:
         }
         for target, delivery in alert.deliveries.items()
     ]
-    return as_json(alert) | {"status": alert.status, "deliveries": deliveries}
+    jobs = list(islice(alert.jobs, jobs_listed))
+    of_causes = [job for cause in alert.causes for job in cause.jobs if job in alert.jobs]
+    return as_json(alert) | {
+        "jobs": jobs,
+        "job_names": {job: alert.jobs[job] for job in jobs + of_causes},
+        "status": alert.status,
+        "delivery": _delivery(alert),
+        "deliveries": deliveries,
+        "steps": [step._asdict() for step in runbook.steps(alert, about)],
+    }
+
+
+def _delivery(alert: Alert) -> Literal["sent", "waiting", "failed", "no_target"]:
+    """The worst of its messages: a message that is not yet tried, or is queued, is not sent."""
+    outcomes = {delivery.firing for delivery in alert.deliveries.values()}
+    if alert.resolved_at is not None:
+        outcomes |= {delivery.resolved for delivery in alert.deliveries.values()}
+    if "failed" in outcomes:
+        return "failed"
+    return "waiting" if "pending" in outcomes else "sent" if outcomes else "no_target"
+
+
+def _name(alert: Alert, job: str) -> str:
+    return named(alert.jobs.get(job, job), alert.job_values.get(job, {}))
 
 
 def _listed(items: Iterable[str], count: int, limit: int, separator: str) -> str:

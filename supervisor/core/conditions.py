@@ -28,6 +28,8 @@ Kind = Literal[
     "budget_warning",
 ]
 
+STOPPED: tuple[Kind, ...] = ("job_failed", "restore_failed", "budget_exhausted")
+
 Finding = tuple[Kind, str, str]  # kind, summary, the command that helps
 
 SEVERITY: dict[Kind, Severity] = {
@@ -53,13 +55,14 @@ SEVERITY: dict[Kind, Severity] = {
 }
 
 
-class Condition(Struct, frozen=True, kw_only=True):
+class Condition(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Conditions with the same key are one incident, however many jobs they cover."""
 
     kind: Kind
     key: str
     subject: str  # a job's id, or "" for the deployment's own
     name: str = ""  # the job's name
+    values: dict[str, str] = {}  # a member's, of the swept variables; added for the pager
     since: float
     summary: str
     answers: dict[str, str] = {}  # pool -> its last answer

@@ -39,7 +39,7 @@ def failure(url):
         ({"url": "https://example.com/hush hush"}, "no spaces"),
         ({"secret": "whsec_hush!"}, "base64"),
         ({"secret": " "}, "is empty"),
-        ({"severities": []}, "at least 1"),
+        ({"severities": []}, "it would get nothing"),
         ({"secrte": "hush"}, "secrte"),
     ],
 )
