@@ -1,22 +1,23 @@
 """Alerts: whole, or in a digest that is small at any size of fleet."""
 
 from contextlib import suppress
-from itertools import islice
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
+from msgspec.structs import replace
 from redis import RedisError
 
-from supervisor.alerts import wording
-from supervisor.alerts.records import Alert, Status, read_alerts
+from supervisor.alerts import acknowledgements, wording
+from supervisor.alerts.records import Acknowledgement, Alert, Status, find_alert, read_alerts
 from supervisor.alerts.targets import send_test
-from supervisor.api import schemas, views
-from supervisor.api.common import Limit, TheContext, TheDaemon, TheIndex
-from supervisor.api.job_index import JobIndex
-from supervisor.core import work
-from supervisor.core.state import Job
+from supervisor.api.alert_views import AlertDigest, Briefing, TrialView
+from supervisor.api.common import Limit, TheCaller, TheContext, TheDaemon, TheIndex
+from supervisor.core.conditions import STOPPED
+from supervisor.daemon.context import Context
+from supervisor.daemon.errors import NotFound, WrongState
 from supervisor.daemon.state.mirror import Rebuilding
 from supervisor.daemon.state.records import JobRecord
+from workers.storage.bucket import Bucket
 
 router = APIRouter(prefix="/v1", tags=["fleet"])
 
@@ -24,69 +25,79 @@ router = APIRouter(prefix="/v1", tags=["fleet"])
 @router.get("/alerts")
 def list_alerts(context: TheContext) -> list[dict[str, Any]]:
     """Those that are open, and the last few that were resolved."""
-    return [wording.view(alert) for alert in read_alerts(context.bucket)]
+    return [wording.view(alert) for alert in _read(context.bucket)]
 
 
 @router.post("/alerts/test")
-def test_alerts(daemon: TheDaemon) -> list[schemas.TrialView]:
+def test_alerts(daemon: TheDaemon) -> list[TrialView]:
     """Send a test alert to every target."""
     trials = send_test(daemon.targets, daemon.context.config.name)
-    return [schemas.TrialView(**trial._asdict()) for trial in trials]
+    return [TrialView(**trial._asdict()) for trial in trials]
+
+
+@router.post("/alerts/{id}/ack")
+def acknowledge_alert(
+    context: TheContext, index: TheIndex, caller: TheCaller, id: str
+) -> dict[str, Any]:
+    """Say that someone is on it. Repeats do no harm."""
+    alert = find_alert(context.bucket, id)
+    if alert is None:
+        raise NotFound(f"no alert has the id {id[:40]!r}; `supervisorctl alerts` lists them")
+    if alert.resolved_at is not None:
+        raise WrongState(f"this {alert.kind} alert has already resolved; there is nothing to do")
+    [alert] = acknowledgements.applied(context.bucket, [alert])
+    briefing = Briefing(_records(context), index, caller, "", now := context.clock())
+    # The first stands, unless more members have failed since.
+    if alert.acknowledged is None or (alert.kind in STOPPED and not briefing.is_cleared(alert)):
+        given = Acknowledgement(by=caller.name, at=now)
+        acknowledgements.store(context.bucket, id, given)
+        alert = replace(alert, acknowledged=given)
+    return wording.view(alert)
 
 
 @router.get("/alerts/digest")
 def digest_alerts(
     context: TheContext,
     index: TheIndex,
+    caller: TheCaller,
     status: Status = "firing",
-    job: str = "",
+    job: Annotated[str, Query(description="A job's or a group's id: only its part.")] = "",
+    id: Annotated[str, Query(description="Only this alert.")] = "",
+    cleared: Annotated[bool, Query(description="Also acknowledged ones of stopped jobs.")] = False,
     limit: Limit = 100,
-) -> schemas.AlertDigest:
-    """Each alert names only its first jobs. `job` is the id of a job or of a group."""
-    alerts = [alert for alert in read_alerts(context.bucket) if alert.status == status]
-    records: dict[str, JobRecord] = {}
-    # Alerts live in the bucket, and matter most when the rest is down.
-    with suppress(RedisError, Rebuilding):
-        records = context.mirror.current()
-    if job:
-        ids = {job, *(i for i, record in records.items() if record.job.spec.group == job)}
-        alerts = [alert for alert in alerts if not alert.jobs.keys().isdisjoint(ids)]
+    jobs_listed: Limit = wording.LISTED_JOBS,
+) -> AlertDigest:
+    """The most urgent first. Each alert names only its first jobs."""
+    briefing = Briefing(_records(context), index, caller, job, context.clock())
+    alerts = [
+        alert
+        for alert in _read(context.bucket)
+        if (alert.id == id if id else alert.status == status) and briefing.concerns(alert)
+    ]
+    hidden = {alert.id for alert in alerts if briefing.is_cleared(alert)}
+    if not (cleared or id):
+        alerts = [alert for alert in alerts if alert.id not in hidden]
     if status == "firing":
         alerts.sort(key=_urgency)
-    now = context.clock()
-    return schemas.AlertDigest(
-        items=[_brief(alert, records, index, now) for alert in alerts[:limit]],
+    return AlertDigest(
+        items=[briefing.brief(alert, jobs_listed) for alert in alerts[:limit]],
         count=len(alerts),
         critical=sum(alert.severity == "critical" for alert in alerts),
+        cleared=len(hidden),
     )
 
 
-def _urgency(alert: Alert) -> tuple[bool, bool]:
+def _records(context: Context) -> dict[str, JobRecord]:
+    """Alerts live in the bucket, and matter most when the rest is down."""
+    with suppress(RedisError, Rebuilding):
+        return context.mirror.current()
+    return {}
+
+
+def _read(bucket: Bucket) -> list[Alert]:
+    return acknowledgements.applied(bucket, read_alerts(bucket))
+
+
+def _urgency(alert: Alert) -> tuple[bool, bool, bool]:
     """A job that has already stopped gets no worse, and stays listed for a day."""
-    stopped = alert.kind in ("job_failed", "restore_failed", "budget_exhausted")
-    return alert.severity != "critical", stopped
-
-
-def _brief(
-    alert: Alert, records: dict[str, JobRecord], index: JobIndex, now: float
-) -> schemas.AlertBrief:
-    names = dict(islice(alert.jobs.items(), wording.LISTED_JOBS))
-    jobs = [records[job].job for job in alert.jobs if job in records]
-    conditions = jobs[0].conditions if len(jobs) == 1 else ()
-    return schemas.AlertBrief(
-        alert=wording.view(alert) | {"jobs": list(names), "job_names": names},
-        detail=next((c.summary for c in conditions if c.key == alert.key), None),
-        stake=_stake(jobs, index, now),
-    )
-
-
-def _stake(jobs: list[Job], index: JobIndex, now: float) -> schemas.Stake | None:
-    if not jobs:
-        return None
-    slacks = (work.slack_s(job, now) for job in jobs if job.outcome is None)
-    return schemas.Stake(
-        cost=index.cost(jobs, now).cost,
-        hourly_cost=views.hourly_cost(jobs),
-        unsaved_s=sum(work.unsaved_s(job, now) for job in jobs),
-        least_slack_s=min((slack for slack in slacks if slack is not None), default=None),
-    )
+    return alert.acknowledged is not None, alert.severity != "critical", alert.kind in STOPPED

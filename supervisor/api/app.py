@@ -17,10 +17,13 @@ from supervisor.api import (
     dashboard,
     data_routes,
     fleet_routes,
+    job_metrics,
     job_routes,
     metrics,
     schemas,
+    user_routes,
 )
+from supervisor.api.access import authorise
 from supervisor.api.common import TheDaemon
 from supervisor.api.gate import Gate
 from supervisor.api.job_index import JobIndex
@@ -34,6 +37,7 @@ from workers.storage.bucket import BucketError
 from workers.storage.checkpoints.errors import Damaged, NothingStored
 from workers.storage.protocol import BadRecord
 
+_ROUTES = (job_routes, data_routes, job_metrics, fleet_routes, alert_routes, user_routes, metrics)
 _FAILURES: dict[type[Exception], tuple[int, str]] = {
     RequestError: (400, "{}"),
     NotFound: (404, "{}"),
@@ -76,7 +80,11 @@ def create_app(daemon: Daemon, token: str | None) -> FastAPI:
     config = daemon.context.config
     # FastAPI's own documentation pages load scripts from elsewhere.
     app = FastAPI(
-        title="spot-supervisor", version=version("spot-supervisor"), docs_url=None, redoc_url=None
+        title="spot-supervisor",
+        version=version("spot-supervisor"),
+        docs_url=None,
+        redoc_url=None,
+        dependencies=[Depends(authorise)],
     )
     app.state.daemon = daemon
     app.state.cloud_events = CloudEvents(daemon.context)
@@ -85,14 +93,16 @@ def create_app(daemon: Daemon, token: str | None) -> FastAPI:
     app.include_router(health)
     app.include_router(dashboard.router)
     described_token = [Depends(HTTPBearer(auto_error=False))]  # the gate is what checks it
-    for routes in (job_routes, data_routes, fleet_routes, alert_routes, metrics):
+    for routes in _ROUTES:
         app.include_router(routes.router, responses=_PROBLEMS, dependencies=described_token)
 
     for kind, (status, wording) in _FAILURES.items():
         app.add_exception_handler(kind, _answer_with(status, wording))
     app.exception_handler(HTTPException)(_on_http_error)
     app.exception_handler(RequestValidationError)(_on_invalid)
-    app.add_middleware(Gate, token=token, requests_per_second=config.api_requests_per_second)
+    app.add_middleware(
+        Gate, token=token, users=daemon.users, requests_per_second=config.api_requests_per_second
+    )
     return app
 
 

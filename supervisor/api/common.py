@@ -45,9 +45,11 @@ TheCaller = Annotated[Caller, Depends(_caller)]
 
 
 def _target(
-    context: TheContext, job: Annotated[str, Path(description="A job's or a group's id or name.")]
+    request: Request,
+    context: TheContext,
+    job: Annotated[str, Path(description="A job's or a group's id or name.")],
 ) -> commands.Target:
-    return commands.find(context, job)
+    return commands.find(context, job, latest=request.method == "GET")
 
 
 TheTarget = Annotated[commands.Target, Depends(_target)]

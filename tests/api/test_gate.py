@@ -18,7 +18,7 @@ def connect(kind, headers=()):
         await send({"type": "accepted"})
 
     scope = {"type": kind, "path": "/v1/jobs", "headers": headers, "server": ("127.0.0.1", 8470)}
-    asyncio.run(Gate(application, "token", 0)(scope, None, send))
+    asyncio.run(Gate(application, "token", None, 0)(scope, None, send))
     return sent
 
 

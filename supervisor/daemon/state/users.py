@@ -21,6 +21,7 @@ from msgspec.structs import replace
 from redis import Redis
 from redis.exceptions import LockError
 
+from supervisor.core.state import ADMIN
 from supervisor.daemon.errors import NotFound, RequestError, WrongState
 from supervisor.daemon.state import roster
 from supervisor.daemon.state.mirror import Rebuilding
@@ -28,7 +29,6 @@ from supervisor.daemon.state.roster import Forged, Roster, Signer, User
 from workers.storage.bucket import Bucket, BucketError, TooLarge
 from workers.storage.protocol import BadRecord
 
-ADMIN = "admin"  # the Unix socket, and the daemon's own token
 TOKEN_PREFIX = "spot_"
 SYNC_EVERY_S = 1
 CHECK_BUCKET_EVERY_S = 30
