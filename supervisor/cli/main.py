@@ -11,13 +11,14 @@ from typing import Any
 import click
 
 from supervisor.cli.errors import INTERRUPTED, BadInput, Failure
+from supervisor.client import InvalidInput, SupervisorError
 from supervisor.files.errors import FileError
 
 # Heading in --help -> command -> the module that has a function of that name.
 _SECTIONS = {
     "Start": {"demo": "demo.command", "serve": "serve", "submit": "submit", "run": "run"},
     "Watch": {"status": "status", "events": "follow", "logs": "follow", "wait": "follow"},
-    "Steer": {"cancel": "steer", "resume": "steer", "evict": "steer", "rm": "steer"},
+    "Steer": dict.fromkeys(["cancel", "resume", "update", "evict", "rm"], "steer"),
     "Results": {"checkpoints": "pull", "pull": "pull", "cost": "cost"},
     "Fleet": {"instances": "fleet", "pools": "fleet", "alerts": "fleet", "doctor": "doctor"},
     "Prepare": {
@@ -69,8 +70,10 @@ class _Commands(click.Group):
             sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
-        except FileError as error:
+        except (FileError, InvalidInput) as error:
             raise BadInput(str(error)) from error
+        except SupervisorError as error:
+            raise Failure(str(error)) from error
         except KeyboardInterrupt:
             ctx.exit(INTERRUPTED)
         except BrokenPipeError:
@@ -91,6 +94,6 @@ def _load(name: str) -> click.Command:
 def main() -> None:
     """Run training jobs on spot machines, without losing work or leaking machines.
 
-    JOB is an id or an unambiguous name. SPOT_HOME is the state folder; SPOT_URL and SPOT_TOKEN
-    reach a remote daemon.
+    JOB is an id or a name. SPOT_HOME is the state folder; SPOT_URL and SPOT_TOKEN reach a remote
+    daemon.
     """

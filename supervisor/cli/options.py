@@ -1,12 +1,15 @@
 """Arguments that several commands take."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _Duration(click.ParamType):  # type: ignore[type-arg]
@@ -32,6 +35,35 @@ def _variables(_ctx: click.Context, _param: click.Parameter, pairs: list[str]) -
     return dict(pair.split("=", 1) for pair in pairs)
 
 
+def _labels(ctx: click.Context, param: click.Parameter, pairs: list[str]) -> dict[str, str]:
+    labels = _variables(ctx, param, pairs)
+    if len(labels) < len(set(pairs)):
+        raise click.BadParameter("a job has one value for each label; give each name once")
+    return labels
+
+
+def _not_empty(_ctx: click.Context, _param: click.Parameter, typed: str | None) -> str | None:
+    """An unset shell variable must not pass for an option that was left out."""
+    if typed == "":
+        raise click.BadParameter("it is empty; give a value, or leave the option out")
+    return typed
+
+
+def _by(_ctx: click.Context, _param: click.Parameter, typed: str | None) -> str | None:
+    if typed is None or typed == "owner" or (typed.startswith("label:") and typed != "label:"):
+        return typed
+    raise click.BadParameter("write owner, or label:KEY as in label:team")
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    def add(command: F) -> F:
+        for option in reversed(options):
+            option(command)
+        return command
+
+    return add
+
+
 def complete_job(
     _ctx: click.Context, _param: click.Parameter, typed: str
 ) -> list["CompletionItem"]:
@@ -40,13 +72,13 @@ def complete_job(
 
     from click.shell_completion import CompletionItem
 
-    from supervisor.cli.client import Client
+    from supervisor.client import Client, SupervisorError
 
     try:
-        jobs = Client(timeout_s=1, patience_s=0).get("/v1/jobs", search=typed)["items"]
-    except click.ClickException:
+        jobs = Client(timeout_s=1, patience_s=0).jobs(search=typed, limit=100)
+    except SupervisorError:
         return []
-    words = {job[key]: job["state"] for job in jobs for key in ("id", "name", "group") if job[key]}
+    words = {word: job.state for job in jobs for word in (job.id, job.name, job.group) if word}
     return [
         CompletionItem(word, help=state)
         for word, state in words.items()
@@ -56,13 +88,47 @@ def complete_job(
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 follow_option = click.option("-f", "--follow", is_flag=True, help="Keep printing what is new.")
-env_option = click.option(
-    "--env",
-    "envs",
-    multiple=True,
-    metavar="K=V",
-    callback=_variables,
-    help="Set a variable, over the file's. Repeatable.",
+_ENV: dict[str, Any] = {
+    "multiple": True,
+    "metavar": "K=V",
+    "callback": _variables,
+    "help": "Set a variable, over the file's. Repeatable.",
+}
+_LABEL: dict[str, Any] = {"multiple": True, "metavar": "K=V", "callback": _labels}
+env_option = click.option("--env", "envs", **_ENV)
+at_option = click.option(
+    "--at",
+    metavar="NAME",
+    callback=_not_empty,
+    help="A stored checkpoint's id, or the newest of that name.",
+)
+# These two give their values the names of the client's arguments.
+submit_options = _together(
+    click.option("--env", **_ENV),
+    click.option("--name", metavar="NAME", callback=_not_empty, help="Over the file's."),
+    click.option("--label", "labels", **_LABEL, help="Set a label. Repeatable."),
+    click.option(
+        "--after",
+        multiple=True,
+        metavar="JOB",
+        shell_complete=complete_job,
+        help="Start once this has succeeded. Repeatable.",
+    ),
+    click.option(
+        "--from",
+        "start_from",
+        metavar="SOURCE",
+        help="Start from a checkpoint: a job's, a local path's or a bucket URL's.",
+    ),
+    at_option,
+    click.option(
+        "--key", metavar="KEY", callback=_not_empty, help="Used again, it gives the first job."
+    ),
+)
+choice_options = _together(
+    click.option("--owner", metavar="NAME", callback=_not_empty, help="Only this user's jobs."),
+    click.option("--label", "labels", **_LABEL, help="Only jobs with this label. Repeatable."),
+    click.option("--by", metavar="WHAT", callback=_by, help="Total by owner, or by label:KEY."),
 )
 config_option = click.option(
     "--config",

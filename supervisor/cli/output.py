@@ -5,9 +5,8 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from textwrap import wrap
-from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TextIO
 from unicodedata import category, east_asian_width
 
 if TYPE_CHECKING:
@@ -70,7 +69,9 @@ def note(text: str) -> None:
 
 
 def print_json(value: Any, *, one_line: bool = False) -> None:
-    write(json.dumps(value, indent=None if one_line else 2) + "\n")
+    """The client's records are printed as the daemon sent them."""
+    text = json.dumps(value, indent=None if one_line else 2, default=lambda record: record.json)
+    write(text + "\n")
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
@@ -120,6 +121,8 @@ def _lines(table: Table, paint: Callable[[str, str], str], screen_width: int) ->
     for *cells, (last, style) in rows:
         pieces = [last]
         if _NARROWEST_WRAP <= room < len(last):
+            from textwrap import wrap
+
             pieces = wrap(last, room, break_long_words=False, break_on_hyphens=False) or [""]
         padded = []
         for cell, width, name in zip(
@@ -160,3 +163,28 @@ def progress(
     ) as bar:
         task = bar.add_task(as_text(label), total=total)
         yield lambda done, total=None: bar.update(task, completed=done, total=total)
+
+
+class Stages:
+    """The client's progress, as a bar for the stage that it is in."""
+
+    def __init__(self) -> None:
+        self._bar = ExitStack()
+        self._stage: str | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
+
+    def advance(self, stage: str, done: int, total: int | None) -> None:
+        if stage != self._stage:
+            self.clear()
+            bar = progress(stage.capitalize(), total, in_bytes=stage != "pulling members")
+            self._stage, self._advance = stage, self._bar.enter_context(bar)
+        self._advance(done, total)
+
+    def clear(self) -> None:
+        self._bar.close()
+        self._stage = None

@@ -33,7 +33,7 @@ def scripted(offline, monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
-            self.rfile.read(int(self.headers.get("content-length", 0)))
+            self.body = self.rfile.read(int(self.headers.get("content-length", 0)))
             requests.append(self)
             if answer := replies.pop(0):
                 self.send_response(answer[0])
@@ -55,7 +55,7 @@ def scripted(offline, monkeypatch):
         result.requests = requests
         return result
 
-    monkeypatch.setattr("supervisor.cli.client._RETRY_S", 0.01)
+    monkeypatch.setattr("supervisor.client._connection._RETRY_S", 0.01)
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield run
@@ -76,7 +76,7 @@ def test_a_bad_url_is_refused_and_not_echoed(offline, url):
 
 def test_retry_after_is_honoured(scripted, monkeypatch):
     pauses = []
-    monkeypatch.setattr("supervisor.cli.client.time.sleep", pauses.append)
+    monkeypatch.setattr("supervisor.client._connection.time.sleep", pauses.append)
     busy = [reply({"error": "busy"}, 429, retry_after=2), reply(b"", 503, retry_after=3)]
     scripted([*busy, reply([])], "instances")
     assert [pause for pause in pauses if pause >= 1] == [2, 3]
@@ -95,11 +95,52 @@ def test_an_outage_does_not_stretch_a_timeout(scripted):
     assert "no Redis" in scripted([outage], "wait", "j1", "--timeout", "1m", exits=1).stderr
 
 
+SUBMITTED = reply({"id": "j1", "warnings": [], "repeated": True})
+
+
+@pytest.mark.parametrize("failure", [HANG_UP, reply({"error": "busy"}, 503), reply(b"", 504)])
+def test_a_submit_of_unknown_outcome_is_repeated_with_the_same_key(scripted, job_file, failure):
+    result = scripted([reply({}), failure, SUBMITTED], "submit", job_file())
+    first, second = (json.loads(request.body) for request in result.requests[1:])
+    assert (result.stdout, first) == ("j1\n", second)
+    assert "already has a job" not in result.stderr
+    again = scripted([reply({}), SUBMITTED], "submit", job_file())
+    assert json.loads(again.requests[1].body)["key"] != first["key"]
+
+
 @pytest.mark.parametrize("command", ["submit", "run"])
-@pytest.mark.parametrize("failure", [HANG_UP, reply({"error": "busy"}, 503, retry_after=1)])
-def test_a_submit_of_unknown_outcome_is_never_repeated(scripted, job_file, command, failure):
-    result = scripted([reply({}), failure], command, job_file(), exits=1)
+@pytest.mark.parametrize("last", [reply({"error": "bug"}, 500), reply(b"", 429, retry_after=9999)])
+def test_a_submit_that_stays_in_doubt_names_its_key(scripted, job_file, command, last):
+    result = scripted([reply({}), HANG_UP, last], command, job_file(), exits=1)
     assert "may have been recorded" in result.stderr
+    assert f"--key={json.loads(result.requests[1].body)['key']}" in result.stderr
+
+
+def test_a_key_is_answered_even_if_its_job_could_no_longer_be_submitted(scripted, job_file):
+    late = reply({"error": "the deadline has passed"}, 400)
+    result = scripted([late, SUBMITTED], "submit", job_file(workdir="."), "--key", "k")
+    assert result.stdout == "j1\n"
+    assert "already has a job" in result.stderr
+    assert "deadline" in scripted([late], "submit", job_file(), exits=1).stderr
+
+
+def test_a_cancel_that_comes_too_late_says_so(scripted):
+    said = scripted([reply(RUNNING), reply(RUNNING), reply(DONE)], "cancel", "j1").stdout
+    assert said.startswith("It had already ended: j1 succeeded")
+
+
+def test_a_cancel_counts_the_machines_until_none_is_left(scripted):
+    going, gone = (reply(DONE | {"state": "cancelled", "machine_count": n}) for n in (3, 0))
+    result = scripted([reply(RUNNING), reply(RUNNING), going, going, gone], "cancel", "j1")
+    assert result.stderr == "3 machines shutting down\n"
+    assert result.stdout == "j1 cancelled. It cost $1.00. No machine is left.\n"
+
+
+def test_wait_does_not_wait_for_a_machine_that_is_kept_for_a_look(scripted):
+    kept = {"state": "failed", "machine_count": 1, "machines_kept_until": "2030-01-01T00:00:00Z"}
+    said = scripted([reply(DONE | kept)], "wait", "j1", exits=1).stderr
+    assert "1 machine kept, and billing" in said
+    assert "`supervisorctl ssh j1`" in said
 
 
 def test_a_submit_that_was_turned_away_unread_is_repeated(scripted, job_file):

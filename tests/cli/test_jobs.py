@@ -165,7 +165,7 @@ def test_a_stalled_job_says_why_and_its_alert_says_what_to_do(ctl, shared, stall
 
 
 def test_status_lists_every_page_and_cancel_ends_a_whole_group(ctl, stalled, monkeypatch):
-    monkeypatch.setattr("supervisor.cli.client.PAGE_SIZE", 2)
+    monkeypatch.setattr("supervisor.client._connection.PAGE_SIZE", 2)
     group = stalled(array=5)
     assert [j["index"] for j in as_json(ctl, "status") if j["group"] == group] == [0, 1, 2, 3, 4]
     assert as_json(ctl, "cancel", group)["members"] == {"cancelled": 5}

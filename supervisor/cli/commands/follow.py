@@ -1,15 +1,12 @@
 """`events`, `logs` and `wait`."""
 
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import click
 
 from supervisor.cli import output, wording
-from supervisor.cli.client import Client, Json
-from supervisor.cli.commands import feeds
-from supervisor.cli.commands.group_feed import GroupFeed, feed_of
-from supervisor.cli.errors import Failure
+from supervisor.cli.commands.outcomes import conclude
+from supervisor.cli.connecting import connect
 from supervisor.cli.options import (
     DURATION,
     follow_option,
@@ -17,7 +14,7 @@ from supervisor.cli.options import (
     json_option,
     optional_job_argument,
 )
-from supervisor.reasons import gist
+from supervisor.client import Event, Record, WaitTimeout
 
 _KIND_WIDTH = 13
 
@@ -31,84 +28,67 @@ def events(job: str | None, follow: bool, as_json: bool) -> None:
 
     With a JOB, --follow ends when the job does.
     """
-    client = Client(follows=follow)
-    feed: feeds.Feed | GroupFeed
-    looks: Iterable[object]
-    if job is None:
-        feed, looks = feeds.Feed(client, "/v1/events"), _for_ever()
-    else:
-        found = client.find(job)
-        feed = feed_of(client, found, "events")
-        looks = feeds.until_over(client, found)
+    found = connect().events(job, follow=follow)
     if as_json:
-        _print_json(feed, looks, follow)
+        _print_json(found, follow)
         return
-    with_job = job is None or isinstance(feed, GroupFeed)
-    for _ in looks if follow else [None]:
-        if rows := [_event_row(event, with_job=with_job) for event in feed.news()]:
-            output.table([""] * len(rows[0]), rows)
+    rows = (_event_row(event, with_job=job is None or bool(event.member)) for event in found)
+    for batch in ([row] for row in rows) if follow else [list(rows)]:
+        if batch:
+            output.table([""] * len(batch[0]), batch)
 
 
-def _event_row(event: Json, *, with_job: bool) -> list[output.Cell]:
-    kind = wording.coloured(event["kind"])
+def _event_row(event: Event, *, with_job: bool) -> list[output.Cell]:
+    kind = wording.coloured(event.kind)
+    who = wording.named(event.job, event.member.values if event.member else event.values)
     return [
-        output.Styled(wording.clock(event["at"]), "dim"),
-        *([event["job"]] if with_job else []),
+        output.Styled(wording.clock(event.at), "dim"),
+        *([who] if with_job else []),
         kind._replace(text=kind.text.ljust(_KIND_WIDTH)),
-        gist(event["message"]),
+        wording.reason(event.message),
     ]
 
 
-def _for_ever() -> Iterator[None]:
-    while True:
-        yield
-        time.sleep(feeds.POLL_S)
-
-
-def _print_json(feed: feeds.Feed | GroupFeed, looks: Iterable[object], follow: bool) -> None:
+def _print_json(items: Iterable[Record], follow: bool) -> None:
     """A list; or when following, an object a line."""
     if not follow:
-        output.print_json(list(feed.news()))
+        output.print_json(list(items))
         return
-    for _ in looks:
-        for item in feed.news():
-            output.print_json(item, one_line=True)
+    for item in items:
+        output.print_json(item, one_line=True)
 
 
 @click.command()
 @job_argument
 @follow_option
 @click.option("--attempt", type=click.IntRange(1, 10**9), metavar="N", help="Only this attempt.")
+@click.option(
+    "--tail", type=click.IntRange(0, 10**9), metavar="N", help="Start at the last N lines."
+)
 @json_option
-def logs(job: str, follow: bool, attempt: int | None, as_json: bool) -> None:
+def logs(job: str, follow: bool, attempt: int | None, tail: int | None, as_json: bool) -> None:
     """Print the output of setup and of every attempt.
 
-    --follow ends when the job does, or the attempt.
+    --follow ends when the job does, or the attempt. Of a group, --tail gives each member's last
+    lines.
     """
-    client = Client(follows=follow)
-    found = client.find(job)
-    feed = feed_of(client, found, "logs", attempt)
-    looks = _while_it_can_print(client, found, attempt)
+    from supervisor.cli.commands.log_printer import LogPrinter
+
+    client = connect().patient() if follow else connect()
+    found = client.status(job)
+    parts = client.logs(found.id, attempt=attempt, tail=tail, follow=follow)
     if as_json:
-        _print_json(feed, looks, follow)
+        _print_json(parts, follow)
         return
-    printer = feeds.LogPrinter()
-    for _ in looks if follow else [found]:
-        for part in feed.news():
-            printer.print(part)
+    printer = LogPrinter()
+    for part in parts:
+        printer.print(part)
     printer.end_line()
-    if found["removed"]:
-        output.note(f"The logs of {found['id']} were removed.")
-    elif not (follow or found["attempts"] or found["members"]):
-        why = gist(found["reason"])
-        output.note(f"{found['id']} has had no attempt. It is {found['state']}: {why}")
-
-
-def _while_it_can_print(client: Client, job: Json, attempt: int | None) -> Iterator[Json]:
-    for latest in feeds.until_over(client, job):
-        yield latest
-        if attempt and any(each["number"] > attempt for each in latest["attempts"]):
-            return
+    if found.removed:
+        output.note(f"The logs of {found.id} were removed.")
+    elif not (follow or found.attempts or found.members):
+        why = wording.reason(found.reason)
+        output.note(f"{found.id} has had no attempt. It is {found.state}: {why}")
 
 
 @click.command()
@@ -117,32 +97,19 @@ def _while_it_can_print(client: Client, job: Json, attempt: int | None) -> Itera
 @json_option
 def wait(job: str, timeout_s: float | None, as_json: bool) -> None:
     """Wait for a job to end. Exits 0 only for success."""
-    client = Client(follows=True)
-    if timeout_s is not None:
-        client.deadline = time.monotonic() + timeout_s
-    latest = client.find(job)
     try:
-        latest = feeds.settled(client, latest)
+        final = connect().wait(job, timeout_s=timeout_s)
     except KeyboardInterrupt:
+        from shlex import quote
+
         output.note(
-            f"Stopped waiting. The job goes on; `supervisorctl cancel {latest['id']}` ends it."
+            f"Stopped waiting. The job goes on; `supervisorctl cancel {quote(job)}` ends it."
         )
         raise
+    except WaitTimeout as timeout:
+        if as_json:
+            output.print_json(timeout.job)
+        raise
     if as_json:
-        output.print_json(latest)
-    if latest["state"] not in feeds.ENDED:
-        raise Failure(
-            f"timed out: {latest['id']} is still {latest['state']} ({gist(latest['reason'])}); "
-            "it goes on, so wait again or cancel it"
-        )
-    conclude(latest)
-
-
-def conclude(job: Json) -> None:
-    """Tell the outcome, and exit with it."""
-    output.note(feeds.outcome(job))
-    if job["state"] == "failed":
-        look = "status" if job["members"] else "logs"
-        output.note(f"See `supervisorctl {look} {job['id']}`. `resume` continues it.")
-    if job["state"] != "succeeded":
-        raise click.exceptions.Exit(1)
+        output.print_json(final)
+    conclude(final)

@@ -4,17 +4,17 @@ import signal
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import click
 
 from supervisor.cli import interrupts, output, wording
-from supervisor.cli.client import Client, Json
-from supervisor.cli.commands import feeds
-from supervisor.cli.commands.follow import conclude
-from supervisor.cli.commands.submit import packed, record, upload
+from supervisor.cli.commands.outcomes import conclude, outcome
+from supervisor.cli.commands.submit import record
+from supervisor.cli.connecting import connect
 from supervisor.cli.errors import Failure
-from supervisor.cli.options import env_option, file_argument, json_option
-from supervisor.reasons import gist
+from supervisor.cli.options import file_argument, json_option, submit_options
+from supervisor.client import Client, Job, SupervisorError
 
 # Long enough for a save and a cloud's slowest delete: the daemon may stop when this does.
 MACHINES_GO_S = 600
@@ -23,36 +23,41 @@ _WORTH_TELLING = ("notice", "rebalance", "drill", "lost", "moving", "retrying", 
 
 @click.command()
 @file_argument
-@env_option
+@submit_options
 @json_option
-def run(file: Path, envs: dict[str, str], as_json: bool) -> None:
+def run(file: Path, as_json: bool, **choices: Any) -> None:
     """Submit a job, follow it, and exit with its outcome.
 
     Starts a daemon for the duration if none is running. Ctrl-C cancels the job and waits until
     its machines are gone. With --json, stdout has the final status in place of the job's output.
+    With a --key that already has a job, it follows that one.
     """
     from supervisor.cli.commands.temporary_daemon import daemon_in
 
-    client = Client(follows=True)
+    client = connect()
     with interrupts.handled(signal.default_int_handler, signal.SIGTERM), ExitStack() as daemon:
-        with packed(file, envs) as parcel:
+        with (
+            output.Stages() as bars,
+            client.patient().prepare(file, progress=bars.advance, **choices) as submission,
+        ):
+            bars.clear()
             if client.url is None and daemon.enter_context(daemon_in(client.home, _warn_of_jobs)):
                 output.note(
                     "No daemon was running, so this command has started one. Afterwards, "
                     "`status`, `logs` and `pull` need `supervisorctl serve`."
                 )
-            upload(client, parcel)
+            submission.upload()
         job = ""
         try:
             with interrupts.held_back():
-                job = record(client, parcel)["id"]
+                job = record(submission).id
             output.note(f"Submitted {job}. Ctrl-C cancels it.")
-            final = _follow(client, job, with_logs=not as_json)
+            final = _follow(client.patient(), job, with_logs=not as_json)
         except KeyboardInterrupt:
             if job:
-                _cancel(Client(), job)
+                _cancel(client, job)
             raise
-        except (Failure, OSError):
+        except (SupervisorError, OSError):
             if job:
                 _warn_of_billing(job)
             raise
@@ -61,25 +66,26 @@ def run(file: Path, envs: dict[str, str], as_json: bool) -> None:
     conclude(final)
 
 
-def _follow(client: Client, job: str, with_logs: bool) -> Json:
-    events = feeds.Feed(client, f"/v1/jobs/{job}/events")
-    logs, printer = feeds.Feed(client, f"/v1/jobs/{job}/logs"), feeds.LogPrinter()
-    first, told = client.find(job), ""
-    for latest in feeds.until_over(client, first, MACHINES_GO_S):
+def _follow(client: Client, job: str, with_logs: bool) -> Job:
+    from supervisor.cli.commands.log_printer import LogPrinter
+
+    events, logs, printer, told = client.event_feed(job), client.log_feed(job), LogPrinter(), ""
+    for latest in client.watch(job, machines_go_s=MACHINES_GO_S):
         news = []
-        if not latest["members"]:
-            news = [event["message"] for event in events.news() if event["kind"] in _WORTH_TELLING]
+        if not latest.members:
+            news = [event.message for event in events.news() if event.kind in _WORTH_TELLING]
             for part in logs.news() if with_logs else ():
                 printer.print(part)
-        doing = latest["reason"]
-        if latest["state"] in feeds.ENDED:
-            doing = f"{latest['state']}; removing its machines" if latest["machine_count"] else told
+        doing = latest.reason
+        if latest.ended:
+            going = latest.machine_count and not latest.machines_kept_until
+            doing = f"{latest.state}; removing its machines" if going else told
         if doing != told:
             news.append(told := doing)
         for line in news:
             if sys.stdout.isatty():  # a pipe gets the job's lines unbroken
                 printer.end_line()
-            output.note(f"[{latest['name']}] {gist(line)}")
+            output.note(f"[{latest.name}] {wording.reason(line)}")
     printer.end_line()
     return latest
 
@@ -87,16 +93,16 @@ def _follow(client: Client, job: str, with_logs: bool) -> Json:
 def _cancel(client: Client, job: str) -> None:
     try:
         with interrupts.held_back():
-            cancelled = client.send("POST", f"/v1/jobs/{job}/cancel")
+            client.cancel(job)
         output.note(f"Cancelling {job}, and waiting for its machines to go. Ctrl-C again leaves.")
-        final = feeds.settled(client, cancelled, MACHINES_GO_S)
-    except (KeyboardInterrupt, Failure) as error:
-        if isinstance(error, Failure):
-            error.show()
+        final = client.wait(job, machines_go_s=MACHINES_GO_S)
+    except (KeyboardInterrupt, SupervisorError) as error:
+        if isinstance(error, SupervisorError):
+            Failure(str(error)).show()
         _warn_of_billing(job)
         return
-    output.note(feeds.outcome(final))
-    if final["state"] == "cancelled":
+    output.note(outcome(final))
+    if final.state == "cancelled":
         output.note(f"With a daemon running, `supervisorctl resume {job}` continues it.")
 
 
@@ -109,10 +115,10 @@ def _warn_of_billing(job: str) -> None:
 
 def _warn_of_jobs() -> None:
     try:
-        states = Client(timeout_s=10, patience_s=0).get("/v1/fleet")["jobs"]
-    except Failure:
+        states = Client(timeout_s=10, patience_s=0).fleet().jobs
+    except SupervisorError:
         return
-    if unfinished := sum(states.get(state, 0) for state in feeds.UNFINISHED):
+    if unfinished := sum(states.get(state, 0) for state in wording.UNFINISHED):
         output.note(
             f"Warning: this command's daemon stops with {wording.count(unfinished, 'job')} "
             "unfinished. Their machines go on; run `supervisorctl serve` to look after them."

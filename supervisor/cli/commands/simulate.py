@@ -274,9 +274,9 @@ def _check_fits(world: "World", policies: tuple[str, ...]) -> None:
 
 
 def _pool(name: str) -> dict[str, Any]:
-    from supervisor.cli.client import Client
+    from supervisor.cli.connecting import connect
 
-    measured = {pool["pool"]: pool for pool in Client().get("/v1/pools") if pool["lived_s"]}
+    measured = {pool.pool: pool.json for pool in connect().pools() if pool.lived_s}
     if name not in measured:
         step = f"choose from {', '.join(measured)}" if measured else "use --eviction-rate for now"
         raise Failure(f"no spot machine has run to its end in {name}; {step}")

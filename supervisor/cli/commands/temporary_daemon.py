@@ -16,8 +16,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
-from supervisor.cli.client import Client, NoDaemon
 from supervisor.cli.errors import BadInput, Failure
+from supervisor.client import Client, Unreachable
 from supervisor.home import state_folder
 
 START_PATIENCE_S = 180
@@ -49,8 +49,8 @@ def daemon_in(home: Path, before_it_stops: Callable[[], None] = lambda: None) ->
 
 def _answers(home: Path) -> bool:
     try:
-        Client(home, timeout_s=STOP_PATIENCE_S).get("/healthz")
-    except NoDaemon:
+        Client(home=home, timeout_s=STOP_PATIENCE_S).request("GET", "/healthz")
+    except Unreachable:
         return False
     return True
 

@@ -9,8 +9,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
 from supervisor.cli import output
-from supervisor.cli.client import Json
 from supervisor.cli.commands.demo.train import EPOCHS, SAVE_EVERY
+from supervisor.client import Event, Job, Json, LogPart
 
 _EVENT_STYLES = {
     "notice": "bold yellow",
@@ -65,15 +65,15 @@ class Screen:
         self.say(title, "bold magenta")
         self.say(summary)
 
-    def update(self, job: Json, events: list[Json], logs: list[Json]) -> None:
+    def update(self, job: Job, events: list[Event], logs: list[LogPart]) -> None:
         # A trainer's lines come after the news of its start, and before that of what it saved.
         for event in events:
-            if event["kind"] in ("checkpoint", "attempt_ended", "succeeded"):
+            if event.kind in ("checkpoint", "attempt_ended", "succeeded"):
                 self._training(logs)
                 logs = []
             self._event(event)
         self._training(logs)
-        doing = f"epoch {self.epoch}/{EPOCHS}  {job['reason'].partition(' since ')[0]}"
+        doing = f"epoch {self.epoch}/{EPOCHS}  {job.reason.partition(' since ')[0]}"
         self._bar.update(self._task, completed=self.epoch, description=output.as_text(doing))
 
     def page(self, page: Json) -> None:
@@ -81,18 +81,18 @@ class Screen:
         text = f"{'PAGE' if firing else 'RESOLVED'}: {page['data']['summary']}"
         self._line("webhook", text, "bold red" if firing else "bold green")
 
-    def _event(self, event: Json) -> None:
-        kind, message = event["kind"], event["message"]
+    def _event(self, event: Event) -> None:
+        kind, message = event.kind, event.message
         if kind in _EVENT_STYLES and message not in self._refusals_told:
             self._line("daemon", message, _EVENT_STYLES[kind])
         if kind == "refused":
             self._refusals_told.add(message)
 
-    def _training(self, logs: list[Json]) -> None:
+    def _training(self, logs: list[LogPart]) -> None:
         lines = []
         for part in logs:  # which may end in the middle of a line
-            text = self._unended.get(part["source"], "") + part["text"]
-            *whole, self._unended[part["source"]] = text.split("\n")
+            text = self._unended.get(part.source, "") + part.text
+            *whole, self._unended[part.source] = text.split("\n")
             lines += whole
         for line in lines:
             if found := re.match(r"epoch (\d+) ", line):

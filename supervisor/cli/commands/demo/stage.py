@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from providers.registry import open_provider
 from supervisor.cli import interrupts
-from supervisor.cli.client import Json
 from supervisor.cli.commands.temporary_daemon import daemon_in
 from supervisor.cli.errors import Failure
+from supervisor.client import Json
 from supervisor.daemon.errors import StartupError
 from supervisor.daemon.state.redis_server import server_program
 from supervisor.files.config import CONFIG_NAME, load_config

@@ -8,12 +8,11 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from supervisor.cli.client import Client, Json
-from supervisor.cli.commands import feeds
 from supervisor.cli.commands.demo.screen import Screen
 from supervisor.cli.commands.demo.stage import PAGE_AFTER_S, POOLS, TRAINER, Stage, set_stage
 from supervisor.cli.commands.demo.train import EPOCHS
 from supervisor.cli.errors import Failure
+from supervisor.client import Attempt, Client
 
 STEP_PATIENCE_S = 300
 _POLL_S = 0.2
@@ -42,16 +41,16 @@ class _Story:
     def __init__(self, stage: Stage, screen: Screen) -> None:
         self._stage = stage
         self._screen = screen
-        self._client = Client(stage.home, follows=True, patience_s=STEP_PATIENCE_S)
-        self._job: Json = {}
+        self._client = Client(home=stage.home, outage_s=STEP_PATIENCE_S).patient()
         self._pages_shown = 0
 
     def submit(self) -> None:
         self._screen.chapter("1. Submit", "The job goes to the cheapest pool.")
         self._stage.allow_epochs(28)
         job = self._command("submit", "job.yaml").strip()
-        self._events = feeds.Feed(self._client, f"/v1/jobs/{job}/events")
-        self._logs = feeds.Feed(self._client, f"/v1/jobs/{job}/logs")
+        self._events = self._client.event_feed(job)
+        self._logs = self._client.log_feed(job)
+        self._job = self._client.status(job)
         self._until("training began", lambda: self._screen.epoch >= 22)
 
     def evict_with_notice(self) -> None:
@@ -59,7 +58,7 @@ class _Story:
             "2. An eviction, with notice",
             "The pool takes its machine back. The trainer saves while a replacement boots.",
         )
-        self._command("pools", "set", self._attempt()["pool"], "--capacity", "0")
+        self._command("pools", "set", self._attempt().pool, "--capacity", "0")
         self._until_resumed()
         self._stage.allow_epochs(58)
         self._until("a later checkpoint", lambda: self._screen.epoch >= 52 and self._saved(50))
@@ -79,7 +78,7 @@ class _Story:
             "4. A drought",
             f"No pool has a machine. Someone is paged after {PAGE_AFTER_S}s (by default, 15m).",
         )
-        in_use = self._attempt()["pool"]
+        in_use = self._attempt().pool
         for pool in [*(pool for pool in POOLS[1:] if pool != in_use), in_use]:
             self._command("pools", "set", pool, "--capacity", "0")
         self._until("the page", lambda: self._paged("alert.firing"))
@@ -93,7 +92,7 @@ class _Story:
         self._stage.allow_epochs(EPOCHS)
         self._until(
             "the job's end",
-            lambda: self._job["state"] == "succeeded" and not self._job["machine_count"],
+            lambda: self._job.state == "succeeded" and not self._job.machine_count,
         )
 
     def compare(self) -> None:
@@ -108,31 +107,30 @@ class _Story:
         self._screen.say(f"  {'uninterrupted':14} weights  sha256 {reference[:32]}")
         if ours != reference:
             raise Failure("the weights differ from those of an uninterrupted run")
-        interruptions = len(self._job["attempts"]) - 1
+        interruptions = len(self._job.attempts) - 1
         self._screen.say(
             f"After {interruptions} interruptions, the weights are identical, bit for bit.",
             "bold green",
         )
 
-    def _attempt(self) -> Json:
-        attempt: Json = self._job["attempts"][-1]
-        return attempt
+    def _attempt(self) -> Attempt:
+        return self._job.attempts[-1]
 
     def _saved(self, epoch: int) -> bool:
-        return bool(self._job["checkpoint"]) and self._job["checkpoint"]["name"] == f"epoch-{epoch}"
+        return self._job.checkpoint is not None and self._job.checkpoint.name == f"epoch-{epoch}"
 
     def _paged(self, kind: str) -> bool:
         shown = self._stage.pages[: self._pages_shown]
         return any(p["type"] == kind and p["data"]["kind"] == "no_capacity" for p in shown)
 
     def _until_resumed(self) -> None:
-        earlier = self._attempt()["number"]
+        earlier = self._attempt().number
         self._until(
             "the next attempt",
-            lambda: self._attempt()["number"] > earlier and self._attempt()["running_at"],
+            lambda: self._attempt().number > earlier and self._attempt().running_at,
         )
         # A run that began again would end with the same weights, and prove nothing.
-        if not self._attempt()["resumed_from"]:
+        if not self._attempt().resumed_from:
             raise Failure("the job began again, when it should have resumed from a checkpoint")
 
     def _until(self, what: str, holds: Callable[[], object]) -> None:
@@ -141,13 +139,13 @@ class _Story:
             self._catch_up()
             if holds():
                 return
-            state, reason = self._job["state"], self._job["reason"]
+            state, reason = self._job.state, self._job.reason
             if state in ("failed", "cancelled") or time.monotonic() > give_up_at:
                 raise Failure(f"the demo stopped short of {what}: the job is {state} ({reason})")
             time.sleep(_POLL_S)
 
     def _catch_up(self) -> None:
-        self._job = self._client.find("spirals")
+        self._job = self._client.status(self._job.id)
         self._screen.update(self._job, list(self._events.news()), list(self._logs.news()))
         for page in self._stage.pages[self._pages_shown :]:
             self._screen.page(page)

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from types import SimpleNamespace
 from typing import Any, Self
 
-from supervisor.cli.errors import Failure
+from supervisor.client._errors import PullFailed
 
 _CHUNK_BYTES = 1 << 20
 
@@ -30,7 +30,7 @@ class Staging:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._root = Path(tempfile.mkdtemp(prefix=".pull-", dir=self._folder)).resolve()
         except OSError as error:
-            raise Failure(
+            raise PullFailed(
                 f"cannot write to {self._folder}: {error.strerror}; choose another"
             ) from error
         return self
@@ -61,7 +61,7 @@ class Staging:
                     elif entry.isfile():
                         self._write(archive, entry, path, advance)
         except tarfile.TarError as error:
-            raise Failure(f"the download is damaged ({error}); try again") from error
+            raise PullFailed(f"the download is damaged ({error}); try again") from error
         while read(_CHUNK_BYTES):  # only the reply's end shows that the daemon sent it all
             pass
         self._link(top, links)
@@ -92,30 +92,38 @@ class Staging:
             self.links_left_out.append(str(path.relative_to(self._root)))
 
     def commit(self) -> None:
-        for staged, final in list(_moves(self._root, self._folder)):
-            staged.replace(final)
+        """A first Ctrl-C takes effect once every file is in place, and a second at once."""
+        moves = list(_moves(self._root, self._folder))
+        try:
+            for staged, final in moves:
+                staged.replace(final)
+        except KeyboardInterrupt:
+            for staged, final in moves:
+                if os.path.lexists(staged):
+                    staged.replace(final)
+            raise
 
 
 def _inside(top: Path, name: str) -> Path:
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts:
-        raise Failure(
+        raise PullFailed(
             f"the download names {name!r}, which is outside the folder; nothing was pulled"
         )
     return top / path
 
 
 def _moves(source: Path, target: Path) -> Iterator[tuple[Path, Path]]:
-    """Raises Failure for what stands in the way, so list them all before making any."""
+    """Raises PullFailed for what stands in the way, so list them all before making any."""
     if not os.access(target, os.W_OK | os.X_OK):
-        raise Failure(f"cannot write to {target}; nothing was changed, so choose another folder")
+        raise PullFailed(f"cannot write to {target}; nothing was changed, so choose another folder")
     for staged in source.iterdir():
         final = target / staged.name
         if _is_folder(staged) and _is_folder(final):
             yield from _moves(staged, final)
         elif os.path.lexists(final) and (_is_folder(staged) or _is_folder(final)):
             kind = "a folder" if _is_folder(staged) else "a file"
-            raise Failure(
+            raise PullFailed(
                 f"{final} is in the way of {kind} of that name; nothing was changed, so move it or "
                 "choose another folder"
             )
