@@ -38,6 +38,7 @@ from supervisor.files.validation import Conflict, validate
 from workers.storage.tunnels import split_address
 
 CONFIG_NAME = "config.yaml"
+SECRETS_KEY_FILE = "secrets.key"  # in the state folder, when none is configured
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{([A-Za-z_][A-Za-z0-9_]*)\}|\$\{")
 _HOST_PORT = r"(?:\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]+):([0-9]{1,5})"

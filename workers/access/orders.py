@@ -20,6 +20,7 @@ from workers.storage.visits import PIECE_BYTES, WINDOW, Input, Mailbox, Order, O
 
 POLL_S = 0.2
 PULSE_POLL_S = 1
+SIGN_OF_LIFE_S = 20
 GATHER_S = 0.02  # so that a quick command's output and its end make one piece
 
 T = TypeVar("T")
@@ -113,7 +114,8 @@ class _Run:
 
     async def _send(self) -> None:
         while True:
-            await self._has_news.wait()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_news.wait(), SIGN_OF_LIFE_S)
             await asyncio.sleep(GATHER_S)
             while self._sent - self._read >= WINDOW:
                 await asyncio.sleep(GATHER_S)

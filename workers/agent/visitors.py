@@ -147,7 +147,7 @@ class _IdleContainer:
         with self._lock:
             if self._running or not self._is_allowed or not self._job.task.container:
                 return
-            launch = self._job.runner.launch("idle", "while sleep 3600; do :; done", {})
+            launch = self._job.runner.launch("idle", "kill -STOP $$", {})
             client = subprocess.Popen(
                 launch.argv, env=launch.env, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
             )

@@ -2,8 +2,8 @@
 
 Whoever connects to a gateway first sends one line. After `agent JOB INSTANCE`, the agent is an SSH
 server and the gateway its client: that is the tunnel. After `visit TICKET` the gateway answers
-`no REASON`, `absent` if the machine does not dial in, or `ok`. It then carries the visitor's own SSH
-connection through the tunnel, and cannot read it.
+`no REASON`, `absent` if the machine does not dial in, or `ok`. It then carries the visitor's own
+SSH connection through the tunnel, and cannot read it.
 """
 
 import asyncio

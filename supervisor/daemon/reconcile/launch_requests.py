@@ -3,6 +3,7 @@
 import hashlib
 import shlex
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from supervisor.core.spec import Market
 from supervisor.daemon.fleet.bucket_access import BucketAccess
 from supervisor.daemon.fleet.catalog import pool_of
 from supervisor.daemon.state.records import Profile
-from workers.storage import boot, protocol, sealing
+from workers.storage import boot, protocol, sealing, tickets
 
 # The index's URL may hold a password, so like the job's key it is filled in only when sent.
 INDEX_PLACEHOLDER = "@PACKAGE_INDEX@"
@@ -58,6 +59,11 @@ class RequestBuilder:
     def job_key(self, job: str) -> str:
         return sealing.derive_job_key(self.secrets_key, job)
 
+    @cached_property
+    def _public_keys(self) -> tuple[str, str]:
+        secret = self.secrets_key
+        return tickets.gateway_key(secret).public, tickets.ticket_key(secret).public
+
     def plan(
         self,
         provider: base.Provider,
@@ -94,6 +100,8 @@ class RequestBuilder:
             gpus=offer.gpus,
             accelerator=offer.accelerator,
             disk_gb=profile.disk_gb,
+            gateway_key=self._public_keys[0],
+            ticket_key=self._public_keys[1],
         )
         index = INDEX_PLACEHOLDER if self.package_index else None
         script = boot.boot_script(boot_data, self.bundle_sha256, base.KEY_PLACEHOLDER, index)

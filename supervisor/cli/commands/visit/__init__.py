@@ -1,0 +1,1 @@
+"""The commands that enter a job's machine."""
