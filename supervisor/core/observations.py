@@ -6,7 +6,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from supervisor.core.machines.pools import Cause, PoolOffer, Scope
 from supervisor.core.spec import Market, Spec
-from supervisor.core.state import Checkpoint, Exit, Startup
+from supervisor.core.state import Checkpoint, Exit, Permit, Startup
 
 
 class _Tagged(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
@@ -75,7 +75,7 @@ class Reported(_Tagged, frozen=True, kw_only=True):
     started_at: float | None = None
     exit: Exit | None = None
     commit: Checkpoint | None = None
-    metrics: dict[str, float] = {}
+    metrics: dict[str, float | None] = {}
     troubles: dict[str, str] = {}
     notes: tuple[tuple[int, str, str], ...] = ()  # number, kind, message
 
@@ -189,4 +189,5 @@ Observation = (
     | Drill
     | Grant
     | Revoke
+    | Permit
 )

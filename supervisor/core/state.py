@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from supervisor.core.conditions import Condition
 from supervisor.core.instance_states import STATES, InstanceState, Trigger, next_state
+from supervisor.core.limits import NOTHING, Room
 from supervisor.core.machines.pools import PoolOffer, Refusal
 from supervisor.core.spec import Market, Spec
 
@@ -261,6 +262,32 @@ class Drought(Struct, kw_only=True, omit_defaults=True):
     reservation: Reservation | None = None
 
 
+class Permit(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=True):
+    """From the deployment's admission. It replaces every permit with a lower number."""
+
+    number: int = 0
+    after: tuple[str, ...] = ()  # the parents that have succeeded
+    room: Room = NOTHING  # for all its machines together
+    quotas: tuple[str, ...] = ()  # in whose lines it is first, by `scope_key`
+    why: str = ""  # it has less than it wants
+    # For the admission itself, while the job's record is behind or cannot be read.
+    owner: str = ""
+    counted: Room = NOTHING  # the most that it may hold by this permit and those before
+
+
+class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The room that a job wants for all its machines together."""
+
+    least: Room  # less is of no use to it
+    most: Room
+    spare: bool = False  # it can do without, so it gets only what nobody waits for
+
+
+class QuotaWait(Struct, frozen=True, kw_only=True):
+    size: int  # the GPUs that it needs, or else the machines
+    able: bool  # False if the pools refuse it for other reasons, so that nobody waits behind it
+
+
 class Job(Struct, kw_only=True, omit_defaults=True):
     id: str
     name: str
@@ -268,8 +295,11 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     submitted_at: float
     owner: str = ADMIN
     version: int = 1  # of its code and settings
-    admitted: bool = True  # a member of a group waits for its turn
+    admitted: bool = True  # a member waits for its turn, and any other job for its parents
     grant_number: int = 0  # of the newest grant or revocation that it has been told
+    permit: Permit = Permit()  # the newest that it has been told, less what it has given up
+    demand: Demand | None = None
+    quota_waits: dict[str, QuotaWait] = {}  # the lines that it stands in, by `scope_key`
     begun: bool = False  # has launched since it was submitted or resumed
     outcome: Outcome | None = None
     failure: Literal["job_failed", "restore_failed", "budget_exhausted"] | None = None
@@ -285,7 +315,7 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     past_attempts: tuple[Attempt, ...] = ()
     checkpoint: Checkpoint | None = None
     rewind: Rewind | None = None  # the latest
-    metrics: dict[str, float] = {}  # as of the last report that was urgent for another reason
+    metrics: dict[str, float | None] = {}  # as of the last urgent report; None is not a number
     work_kept_s: float = 0  # up to the checkpoint that the job builds on, by time and stated speed
     progress_kept: float | None = None  # and the job's own figure there
     paces: dict[str, Pace] = {}  # by hardware, of the attempts that have ended
@@ -340,6 +370,39 @@ class Job(Struct, kw_only=True, omit_defaults=True):
         """For an attempt, once they have booted."""
         launched = sum(i.usable and i.exists for i in self.instances)
         return launched >= self.spec.min_nodes
+
+    @property
+    def has_started(self) -> bool:
+        """It is at work, or was until it lost or left its machines."""
+        if self.attempt or not self.begun:
+            return self.begun
+        last = self.past_attempts[-1].end if self.past_attempts else None
+        evicted = any(i.evicted for i in self.instances) or any(b.evicted for b in self.bills[-1:])
+        return evicted or last in ("evicted", "lost", "interrupted", "moved")
+
+    @property
+    def awaits_parents(self) -> bool:
+        return bool(self.spec.after) and not set(self.spec.after) <= set(self.permit.after)
+
+    @property
+    def lacks_room(self) -> bool:
+        demand = self.demand
+        return demand is not None and not demand.spare and not demand.least.within(self.permit.room)
+
+    @property
+    def quota_ahead(self) -> str | None:
+        """A quota in whose line other jobs go first."""
+        behind = (key for key in self.quota_waits if key not in self.permit.quotas)
+        return None if self.has_started else next(behind, None)
+
+    @property
+    def is_held(self) -> bool:
+        """It waits for other jobs, and not for a cloud."""
+        if self.outcome or self.has_enough_machines:
+            return False
+        is_next = bool(self.permit.quotas and self.permit.why)
+        waits = not self.admitted or self.awaits_parents or self.lacks_room
+        return waits or is_next or self.quota_ahead is not None
 
     @property
     def answers(self) -> dict[str, str]:

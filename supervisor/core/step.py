@@ -6,13 +6,23 @@ from msgspec.structs import replace
 
 from supervisor.core.machines.pools import UNKNOWN, PoolEvent, PoolOffer, PoolStats, View, scope_key
 from supervisor.core.spec import Market
-from supervisor.core.state import Event, Instance, Job, Outcome
+from supervisor.core.state import Demand, Event, Instance, Job, Outcome
 
 
 class Step:
     """Dicts and tuples inside the job are shared with the original: replace, never change them."""
 
-    __slots__ = ("events", "job", "next_wake_at", "now", "pool_events", "probe", "view")
+    __slots__ = (
+        "demand",
+        "events",
+        "job",
+        "next_wake_at",
+        "now",
+        "places",
+        "pool_events",
+        "probe",
+        "view",
+    )
 
     def __init__(self, job: Job, view: View, now: float) -> None:
         self.job = replace(
@@ -27,6 +37,8 @@ class Step:
         self.events: list[Event] = []
         self.pool_events: list[PoolEvent] = []
         self.probe: Instance | None = None
+        self.demand: Demand | None = None
+        self.places: list[tuple[PoolOffer, Market]] | None = None  # where it seeks machines
         self.next_wake_at = math.inf
 
     def log(self, kind: str, message: str, instance: Instance | None = None) -> None:

@@ -75,6 +75,7 @@ class Context:
         self.urgent_map = urgent_map
         self.cloud_map = cloud_map
         self.timing = core_timing(config)
+        self.limits = config.limits.for_core()
         self.records = Records(bucket)
         self.admissions = Admissions(bucket, map, clock)
         self.submits = Submits(bucket)
@@ -107,6 +108,8 @@ class Context:
             records=self.records,
             mirror=self.mirror,
             reconciler=self.reconciler,
+            pools=self.pools,
+            limits=self.limits,
             map=map,
             clock=clock,
         )

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from supervisor.core.admission.groups import Group
 from supervisor.core.observations import Grant
 from supervisor.daemon.errors import DecisionFailed, WrongState
-from supervisor.daemon.operations import commands
+from supervisor.daemon.operations import changes, commands
 from supervisor.daemon.operations.job_parts import Uploads
 from supervisor.daemon.reconcile import reconciler
 from supervisor.daemon.reconcile.admitter import ABANDONED_S
@@ -105,7 +105,7 @@ def test_a_cancel_that_dies_after_its_first_write_is_finished_by_the_leader(worl
     world.lead()
     assert [job.outcome for job in world.jobs()] == ["cancelled"] * 4
 
-    commands.resume(world.daemon, world.target(), None)
+    changes.resume(world.daemon, world.target(), None)
     world.lead()
     assert world.active() == [0, 1]
 
@@ -131,7 +131,7 @@ def test_an_unfinished_cancel_does_not_undo_a_later_resume(world):
     with pytest.raises(BucketError):
         commands.cancel(world.daemon, world.target())
     world.end(0)
-    commands.resume(world.daemon, world.target("array-0"), None)
+    changes.resume(world.daemon, world.target("array-0"), None)
     world.lead()
     world.lead()
     assert [job.outcome for job in world.jobs()] == [None, "cancelled"]
@@ -141,7 +141,7 @@ def test_a_cancel_whose_write_was_slow_is_not_made_again_after_a_resume(world):
     def resume_meanwhile():
         world.now += READING_HOLDS_S
         world.lead()
-        commands.resume(world.another_daemon(), world.target(), None)
+        changes.resume(world.another_daemon(), world.target(), None)
 
     world.submit(array=2)
     world.after_write(1, resume_meanwhile)
@@ -155,7 +155,7 @@ def test_a_second_leader_does_not_give_out_a_place_that_the_first_has_promised(w
     world.end(0)
 
     def meanwhile():
-        commands.resume(world.daemon, world.target("array-0"), None)
+        changes.resume(world.daemon, world.target("array-0"), None)
         world.another_daemon().admitter.tick()
 
     world.after_write(1, meanwhile, "admissions/")
@@ -172,11 +172,11 @@ def test_a_leader_that_was_paused_before_its_write_tells_nobody(world, monkeypat
     def late_append(reading, rulings):
         world.end(0)
         world.lead()
-        commands.resume(world.daemon, world.target("array-0"), None)
+        changes.resume(world.daemon, world.target("array-0"), None)
         world.end(1)
         world.end(0)
         world.lead()
-        commands.resume(world.daemon, world.target("array-0"), None)
+        changes.resume(world.daemon, world.target("array-0"), None)
         world.now += paused_s
         world.fold()
         return append(reading, rulings)
@@ -286,7 +286,7 @@ def test_a_retired_group_keeps_one_object_until_it_is_removed_and_can_be_resumed
     retire_old_jobs(world.daemon)
     assert (world.jobs(), len(world.keys("admissions/"))) == ([], 1)
 
-    commands.resume(world.daemon, world.target(f"{group}m2"), None)
+    changes.resume(world.daemon, world.target(f"{group}m2"), None)
     world.lead()
     world.lead()
     assert world.active() == [2]

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from pydantic import ValidationError
 
 from providers.base import Accelerator, Needs
+from supervisor.core.limits import Limits
 from supervisor.core.machines.pools import scope_key
 from supervisor.core.spec import Timeouts
 from supervisor.daemon.errors import RequestError
@@ -43,6 +44,7 @@ def fleet_on(cloud, provider=None):
         catalog=catalog.Catalog(clouds, Bucket(str(cloud.folder / "bucket")), access, time.time),
         clock=time.time,
         clouds=clouds,
+        limits=Limits(),
         pools=SimpleNamespace(pool_stats=dict),
         timing=Timeouts(),
     )

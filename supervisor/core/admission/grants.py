@@ -1,4 +1,4 @@
-"""The one function that decides which of a set of jobs may run: `decide`.
+"""The one function that decides which members of a group may run: `decide`.
 
 Its rulings, grants and revocations, are stored as the next revision of the `Admission` before any
 job is told. Each carries that revision as its number, and a job ignores any number that is not
@@ -8,6 +8,8 @@ The jobs that `decide` looks at may be out of date, too. That is safe because a 
 money only by a ruling, and one that it is not known to have been told is counted as in force.
 """
 
+from collections.abc import Container
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -16,9 +18,9 @@ from supervisor.core.admission.groups import Group, member_id, shared_budget
 from supervisor.core.jobs.budget import WARN_AT
 from supervisor.core.machines import billing
 from supervisor.core.observations import Grant, Revoke
-from supervisor.core.state import Job
+from supervisor.core.state import Job, Permit
 
-Ruling = Grant | Revoke
+Ruling = Grant | Revoke | Permit
 
 
 class Admission(Struct, frozen=True, kw_only=True):
@@ -32,8 +34,13 @@ class Admission(Struct, frozen=True, kw_only=True):
         return replace(self, revision=self.revision + 1, rulings=self.rulings | rulings)
 
 
-def decide(admission: Admission, members: list[Job], now: float) -> dict[str, Ruling]:
-    """The grants of the next revision. `members` is in order; until it is whole, nobody starts."""
+def decide(
+    admission: Admission, members: list[Job], now: float, held: Container[str] = ()
+) -> dict[str, Ruling]:
+    """The grants of the next revision. `members` is in order; until it is whole, nobody starts.
+
+    Those that are `held` by their parents get no turn, and so none of the money.
+    """
     group, pending = admission.group, untold(admission, members)
     granted = {job: ruling for job, ruling in pending.items() if isinstance(ruling, Grant)}
     # A revocation may hide a grant that is still on its way, so nothing can be counted until then.
@@ -41,7 +48,7 @@ def decide(admission: Admission, members: list[Job], now: float) -> dict[str, Ru
         return {}
     members = [_holding(job, granted[job.id]) if job.id in granted else job for job in members]
     active = [job for job in members if job.admitted and job.outcome is None]
-    waiting = [job for job in members if not job.admitted and job.outcome is None]
+    waiting = [job for job in members if not (job.admitted or job.outcome or job.id in held)]
     entering = waiting[: max((group.max_parallel or group.size) - len(active), 0)]
 
     allowed: dict[str, float | None]

@@ -5,8 +5,9 @@ keeps at most two: the one it is working on, and the one it is gathering to work
 """
 
 import math
+from collections.abc import Sequence
 
-from supervisor.core.jobs import attempts, budget, deadline, market, moves, steering
+from supervisor.core.jobs import attempts, budget, deadline, market, moves, room, steering
 from supervisor.core.jobs.moves import Move
 from supervisor.core.machines import (
     drought,
@@ -86,6 +87,8 @@ def _recover(step: Step) -> None:
 
     choices = budget.narrow(step, market.choices_when_idle(step))
     cohort = _gather(step, cohort, choices, working)
+    if not room.is_refused(step):
+        step.places = [(choice.offer, choice.market) for choice in choices]
     if not cohort:
         _note_drought(step, choices)
     elif not job.attempt and _may_start(step, cohort):
@@ -95,7 +98,9 @@ def _recover(step: Step) -> None:
 
 
 def _seek_rival(step: Step, cohort: Cohort) -> None:
-    if rival := _free_or_wake(step, moves.rivals(step, cohort)):
+    rivals = moves.rivals(step, cohort)
+    room.ask(step, rivals, spare=True)
+    if rival := _free_or_wake(step, rivals):
         # No probe: its one machine would lose to the whole gang that is booting.
         nodes = placement.affordable_nodes(step.job.spec, rival.price)
         _request(step, rival, nodes, may_probe=False)
@@ -122,6 +127,11 @@ def _may_start(step: Step, cohort: Cohort) -> bool:
 def _note_drought(step: Step, choices: list[Choice]) -> None:
     """A job that skips a pool because it refused another job shows that refusal as its own."""
     job = step.job
+    if room.is_refused(step) or room.has_none_for(step, choices):
+        # The wait for room brings neither on-demand nor a page nearer.
+        if not any(job.permit.room):
+            job.drought.refused_since = None
+        return
     if job.drought.refused_since is None:
         job.drought.refused_since = step.now
         if job.spec.market == "spot":
@@ -134,11 +144,13 @@ def _note_drought(step: Step, choices: list[Choice]) -> None:
             job.drought.refusals = {**job.drought.refusals, key: refusal}
 
 
-def _gather(step: Step, cohort: Cohort, choices: list[Choice], working: tuple[str, ...]) -> Cohort:
-    """Start a cohort or fill its gaps. Returns it as it now stands."""
+def _gather(
+    step: Step, cohort: Cohort, choices: list[Choice], working: tuple[str, ...], spare: bool = False
+) -> Cohort:
+    """Start a cohort or fill its gaps. Returns it as it now stands. See `Demand` for `spare`."""
     job = step.job
     if cohort and not _has_waited_out(step, cohort, choices):
-        return cohort + _top_up(step, cohort)
+        return cohort + _top_up(step, cohort, spare)
     if cohort:
         if any(instance.id in working for instance in cohort):
             return cohort
@@ -147,7 +159,8 @@ def _gather(step: Step, cohort: Cohort, choices: list[Choice], working: tuple[st
         _release(step, cohort, "its pool cannot supply the whole gang")
         choices = [c for c in choices if scope_key(c.offer, c.market) != key]
     job.drought.partial_since = None
-    choice = _free_or_wake(step, choices)
+    room.ask(step, choices, spare=spare)
+    choice = None if room.is_refused(step) else _free_or_wake(step, room.narrow(step, choices))
     if choice is None:
         return []
     nodes = placement.affordable_nodes(job.spec, choice.offer.price(choice.market) or 0)
@@ -207,21 +220,26 @@ def _only_samples_pool(step: Step) -> bool:
     return job.drought.partial_since - job.drought.refused_since >= step.view.timing.gang_wait_s
 
 
-def _top_up(step: Step, cohort: Cohort) -> Cohort:
+def _top_up(step: Step, cohort: Cohort, spare: bool) -> Cohort:
     """Ask the cohort's own pool for the missing nodes only."""
     first = cohort[0]
     missing = placement.affordable_nodes(step.job.spec, first.price) - len(cohort)
     if missing <= 0:
         return []
     free_at = placement.free_at(step, first.offer, first.market)
-    choice = _free_or_wake(step, [Choice(first.offer, first.market, first.price, False, free_at)])
-    return _request(step, choice, missing) if choice else []
+    choice = Choice(first.offer, first.market, first.price, False, free_at)
+    room.ask(step, [choice], cohort, spare=spare)
+    return _request(step, choice, missing, cohort) if _free_or_wake(step, [choice]) else []
 
 
-def _request(step: Step, choice: Choice, count: int, *, may_probe: bool = True) -> Cohort:
-    if not budget.allows_launch(step, choice.offer, choice.market, count):
+def _request(
+    step: Step, choice: Choice, count: int, beside: Sequence[Instance] = (), may_probe: bool = True
+) -> Cohort:
+    count = room.nodes_that_fit(step, choice, count, beside)
+    if not count or not budget.allows_launch(step, choice.offer, choice.market, count):
         return []
-    if may_probe and probes.suits(step, choice.offer, choice.market):
+    # A probe is in no record, so the limits could not count it.
+    if may_probe and not step.view.limits and probes.suits(step, choice.offer, choice.market):
         probes.send(step, choice.offer, choice.market)
         return []
     launches.request(step, choice.offer, choice.market, count)
@@ -248,11 +266,13 @@ def _improve(step: Step, attempt: Attempt) -> None:
         ready = len(cohort) >= job.spec.min_nodes and _ready(cohort) == cohort
         if ready:
             step.wake_at(move.not_before)
+        if _cannot_wait(step, move) and not cohort and room.must_stop_first(step, move.choices):
+            move = move._replace(pause=True)
         ready = move.pause or (ready and step.reached(move.not_before))
         if move.optional and not cohort:
             move = None
     if not move and settled and _should_grow(step, attempt):
-        cohort = joining + _top_up(step, members + joining)
+        cohort = joining + _top_up(step, members + joining, spare=True)
         ready = bool(cohort) and _ready(cohort) == cohort
     elif not settled:
         # A replacement stays while a member's fate is still open.
@@ -267,13 +287,18 @@ def _improve(step: Step, attempt: Attempt) -> None:
         attempts.withdraw_stop(attempt)
 
 
+def _cannot_wait(step: Step, move: Move) -> bool:
+    return step.job.is_updating or move.stop_by is not None
+
+
 def _gather_for_move(step: Step, attempt: Attempt, move: Move, spares: Cohort) -> Cohort:
     spec = step.job.spec
     least = len(attempt.members) if move.optional else 0
     choices = [c for c in move.choices if placement.affordable_nodes(spec, c.price) >= least]
     wanted = {(choice.offer.pool, choice.market) for choice in choices}
     cohort = next((c for c in _cohorts(spares) if (c[0].offer.pool, c[0].market) in wanted), [])
-    cohort = _gather(step, cohort, choices, attempt.members)
+    spare = not _cannot_wait(step, move)
+    cohort = _gather(step, cohort, choices, attempt.members, spare)
     if not 0 < len(cohort) < least:
         return cohort
     key = scope_key(cohort[0].offer, cohort[0].market)
@@ -282,7 +307,7 @@ def _gather_for_move(step: Step, attempt: Attempt, move: Move, spares: Cohort) -
         placement.shun(step, cohort[0].offer, CRAMPED_FOR_S)
     _release(step, cohort, "its pool cannot supply as many nodes as the job has")
     rested = [market.not_before(c, placement.free_at(step, c.offer, c.market)) for c in choices]
-    return _gather(step, [], rested, attempt.members)
+    return _gather(step, [], rested, attempt.members, spare)
 
 
 def _should_grow(step: Step, attempt: Attempt) -> bool:

@@ -16,6 +16,9 @@ def explain(step: Step, phase: Phase) -> str:
     job, attempt = step.job, step.job.attempt
     if attempt and attempt.stop == "now":
         return f"saving and stopping in {attempt.pool} ({attempt.stop_cause})"
+    if job.awaits_parents:
+        why = job.permit.why or f"waiting for {_first_few(job.spec.after)} to succeed"
+        return f"running in {attempt.pool}; version {job.version} is {why}" if attempt else why
     if attempt and job.is_updating:
         return f"running in {attempt.pool}; version {job.version} follows its next checkpoint"
     if attempt and attempt.stop:
@@ -24,12 +27,30 @@ def explain(step: Step, phase: Phase) -> str:
         return f"{phase} in {attempt.pool} ({attempt.market})"
     if phase == "booting":
         return f"booting in {next(i for i in job.instances if i.usable).offer.pool}"
+    return _waiting(step)
+
+
+def _waiting(step: Step) -> str:
+    job = step.job
     if not job.admitted:
         return "waiting for its turn in the group"
     if not job.begun and (opens_at := window.next_start(job.spec, step.now)) > step.now:
         return f"waiting for its start window, which opens at {_clock(opens_at)}"
+    if job.lacks_room:
+        return job.permit.why or "held by the limits: waiting for its turn at the room they leave"
+    if job.is_held:
+        ahead = f"held by the cloud's quota for {job.quota_ahead}, behind jobs that go first"
+        return "; ".join([ahead if job.quota_ahead else job.permit.why, *_fallback(step)])
+    if job.demand and job.permit.why and job.instances and job.drought.refused_since is None:
+        return "waiting for its old machines to go, as the limits leave no room for both"
     since = drought.since(job)
-    return "asking for a machine" if since is None else _drought(step, since)
+    if since is None or (job.demand and not job.drought.refusals):
+        return "asking for a machine"
+    return _drought(step, since)
+
+
+def _first_few(parents: tuple[str, ...]) -> str:
+    return ", ".join(parents[:3]) + (" and others" if len(parents) > 3 else "")
 
 
 def _drought(step: Step, since: float) -> str:
@@ -37,10 +58,19 @@ def _drought(step: Step, since: float) -> str:
     causes = sorted({CAUSE_WORDS[refusal.cause] for refusal in job.drought.refusals.values()})
     cause = ", ".join(causes) or "no pool fits its price limits and resources"
     parts = [f"waiting since {_clock(since)} ({cause}); retrying"]
-    if spec.market == "spot" and (fallback_at := market.fallback_at(step)) < math.inf:
-        parts.append(f"on-demand from {_clock(max(fallback_at, since))}")
+    if job.demand and job.permit.why:
+        parts.append(f"for other pools it is {job.permit.why}")
+    parts += _fallback(step)
     parts.append(f"paging from {_clock(since + spec.page_after_s)}")
     return "; ".join(parts)
+
+
+def _fallback(step: Step) -> list[str]:
+    since = drought.since(step.job)
+    if since is None or step.job.spec.market != "spot":
+        return []
+    fallback_at = market.fallback_at(step)
+    return [f"on-demand from {_clock(max(fallback_at, since))}"] if fallback_at < math.inf else []
 
 
 def _clock(moment: float) -> str:

@@ -26,11 +26,13 @@ from supervisor.core.jobs import (
     clock,
     paging,
     reports,
+    room,
     runtime,
     steering,
     window,
 )
 from supervisor.core.jobs.explain import explain
+from supervisor.core.limits import NOTHING
 from supervisor.core.machines import (
     drought,
     endings,
@@ -42,7 +44,7 @@ from supervisor.core.machines import (
     startup,
 )
 from supervisor.core.machines.pools import UNKNOWN, PoolEvent, View, learn
-from supervisor.core.state import End, Event, Instance, Job, Orders, Phase
+from supervisor.core.state import End, Event, Instance, Job, Orders, Permit, Phase
 from supervisor.core.step import Step
 
 CANCEL_GRACE_S = 20
@@ -65,6 +67,7 @@ def decide(job: Job, observations: Iterable[seen.Observation], view: View, now: 
 
     prices.follow(step)
     _settle(step)
+    _wait_for_parents(step)
     _apply_own_pool_events(step)
     # Before as well as after, or an attempt stopped for the budget would be followed by another.
     budget.enforce(step)
@@ -76,6 +79,7 @@ def decide(job: Job, observations: Iterable[seen.Observation], view: View, now: 
     if job.outcome is not None:
         _wind_down(step)
     _settle(step)
+    room.settle(step)
 
     _track_phase(step)
     _write_orders(step)
@@ -108,8 +112,9 @@ def _observe(step: Step, observation: seen.Observation) -> None:
         case seen.Remove():
             job.removed = job.removed or (job.outcome is not None and not job.instances)
         case seen.Grant() | seen.Revoke():
-            if observation.number > job.grant_number:
-                _follow_admission(step, observation)
+            _follow_admission(step, observation)
+        case Permit():
+            _follow_permit(step, observation)
         case _:
             if instance := job.instance(observation.instance) or probes.adopt(step, observation):
                 _observe_instance(step, instance, observation)
@@ -143,12 +148,33 @@ def _observe_instance(step: Step, instance: Instance, observation: seen.Observat
 
 def _follow_admission(step: Step, ruling: seen.Grant | seen.Revoke) -> None:
     job = step.job
+    if ruling.number <= job.grant_number:
+        return
     job.grant_number = ruling.number
     if isinstance(ruling, seen.Revoke):
         steering.cancel(step)
     else:
         job.admitted, job.budget_low = True, ruling.budget_low
         job.spec = replace(job.spec, market=ruling.market, budget=ruling.budget)
+
+
+def _follow_permit(step: Step, permit: Permit) -> None:
+    job = step.job
+    if permit.number <= job.permit.number:
+        return
+    awaited, job.permit = job.awaits_parents, replace(permit, owner="", counted=NOTHING)
+    if awaited and not job.awaits_parents and job.outcome is None:
+        step.log("unblocked", "all that it waited for has succeeded")
+
+
+def _wait_for_parents(step: Step) -> None:
+    """An attempt of the version before may go on. Nothing else is launched or kept."""
+    job = step.job
+    if job.outcome is None and job.spec.group is None:
+        job.admitted = not job.awaits_parents
+    if job.outcome is None and job.awaits_parents:
+        job.drought.refused_since = None
+        steering.release_idle(step, job.instances, "the job waits for another")
 
 
 def _settle(step: Step) -> None:
@@ -178,8 +204,10 @@ def _apply_own_pool_events(step: Step) -> None:
 
 def _may_begin(step: Step) -> bool:
     job = step.job
-    if job.begun or not job.admitted:
-        return job.admitted
+    if not job.admitted or job.awaits_parents:
+        return False
+    if job.begun:
+        return True
     opens_at = window.next_start(job.spec, step.now)
     step.wake_at(opens_at)
     return step.reached(opens_at)
@@ -248,7 +276,6 @@ def _write_orders(step: Step) -> None:
                 last_try=attempts.is_last_try(job),
                 after_early_crash=attempts.after_early_crash(job),
                 checkpoint=(newest.attempt, newest.sequence) if newest else None,
-                rewind=job.rewind,
                 stop_by=orders.stop_by,
             )
         orders = replace(orders, stop=attempt.stop, stop_grace_s=attempt.stop_grace_s)
@@ -267,6 +294,7 @@ def _write_orders(step: Step) -> None:
         dismissed=tuple(i.id for i in job.instances if i.released and not i.drill),
         drills=tuple((i.id, i.dies_at) for i in job.instances if i.drill and i.dies_at is not None),
         visits=tuple((i.id, i.visited_until) for i in job.instances if i.visited_until),
+        rewind=job.rewind,
         stop_by=stop_by,
     )
     if orders != job.orders:

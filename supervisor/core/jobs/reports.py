@@ -13,6 +13,8 @@ from supervisor.core.observations import Reported
 from supervisor.core.state import Attempt, Checkpoint, Exit, Instance, Startup
 from supervisor.core.step import Step
 
+METRICS_KEPT = 100
+
 SHUTDOWN_S = 30  # about what an operating system allows between SIGTERM and power-off
 
 
@@ -34,8 +36,10 @@ def on_report(step: Step, instance: Instance, report: Reported) -> None:
     if report.notice:
         evictions.on_notice(step, instance, report.notice)
     _log_notes(step, instance, report)
-    if current and attempt and instance.id == attempt.members[0]:
-        step.job.metrics = report.metrics or step.job.metrics
+    if current and report.metrics:
+        # An earlier attempt or another node may have reported what this one does not.
+        others = [item for item in step.job.metrics.items() if item[0] not in report.metrics]
+        step.job.metrics = dict([*others, *report.metrics.items()][-METRICS_KEPT:])
     if report.commit:
         _on_commit(step, instance, report.commit)
     if (

@@ -1,10 +1,12 @@
 """Which pool to ask next: the one where an hour of useful work is expected to cost least."""
 
+import math
 from itertools import takewhile
 from typing import NamedTuple
 
 from supervisor.core import speed, work
-from supervisor.core.machines import drought, estimates
+from supervisor.core.limits import UNLIMITED, Room
+from supervisor.core.machines import drought, estimates, quotas
 from supervisor.core.machines.estimates import Times
 from supervisor.core.machines.pools import SCOPES, UNKNOWN, PoolOffer, Refusal, scope_key
 from supervisor.core.spec import Market, Spec
@@ -66,6 +68,8 @@ def affordable_nodes(spec: Spec, price: float) -> int:
 def free_at(step: Step, offer: PoolOffer, market: Market) -> float:
     pool_stats, avoid = step.view.pool_stats, step.job.drought.avoid
     keys = [scope_key(offer, market, scope) for scope in SCOPES]
+    if any(quotas.is_behind(step, key) for key in keys):
+        return math.inf  # its permit will wake it
     return max(max(pool_stats.get(key, UNKNOWN).cooldown_until, avoid.get(key, 0)) for key in keys)
 
 
@@ -76,16 +80,21 @@ def speeds_on_offer(step: Step) -> dict[str, float]:
 
 
 def ranked(step: Step, market: Market) -> list[Choice]:
-    """Every pool that the job can afford in this market, best first."""
+    """Every pool that the job can afford in this market and that the limits allow, best first."""
     job, spec, times = step.job, step.job.spec, estimates.times(step)
     speeds = speeds_on_offer(step)
     left_s = work.left_after_checkpoint_s(job) or estimates.USUAL_LIFETIME_S
     pool_stats = [(offer, step.stats(offer, market)) for offer in step.view.offers]
     evicting = {(o.provider, o.region) for o, s in pool_stats if _is_recent(step, s.evicted_at)}
+    ceiling = step.view.limits.ceiling if step.view.limits else UNLIMITED
     choices = []
     for offer, stats in pool_stats:
         price = offer.price(market)
         if price is None or affordable_nodes(spec, price) < spec.min_nodes:
+            continue
+        if step.view.limits and not Room(1, offer.gpus, price).times(spec.min_nodes).within(
+            ceiling
+        ):
             continue
         evictions_per_s = 0.0
         if market == "spot":

@@ -7,6 +7,7 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from supervisor.core.limits import Limits
 from supervisor.core.spec import Market, Timeouts
 
 UNSUPPORTED_COOLDOWN_S = 3600
@@ -140,6 +141,7 @@ class View(Struct, frozen=True, kw_only=True):
     # Every report sent before this time has been delivered. Nobody is presumed dead on a later
     # deadline, so a controller that was down, or cannot read the bucket, blames no machine.
     heard_until: float
+    limits: Limits | None = None  # None where nobody gives permits, as in a simulation
 
 
 def jitter(seed: str) -> float:

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from providers import base
 from supervisor.core import work
-from supervisor.core.jobs import deadline, market
+from supervisor.core.jobs import deadline, market, room
+from supervisor.core.limits import Limits
 from supervisor.core.machines import placement
 from supervisor.core.machines.pools import View
 from supervisor.core.spec import Timeouts
@@ -35,6 +36,7 @@ class Fleet(Protocol):
     catalog: Catalog
     clock: Callable[[], float]
     clouds: Clouds
+    limits: Limits
     pools: PoolStatsStore
     timing: Timeouts
 
@@ -53,13 +55,23 @@ def plan(fleet: Fleet, file: JobFile, so_far: Job | None = None) -> Plan:
         fleet.catalog.look_again(profile)
     offers, left_out = fleet.catalog.offers(profile), fleet.catalog.left_out(profile)
     view = View(
-        offers=offers, pool_stats=fleet.pools.pool_stats(), timing=fleet.timing, heard_until=now
+        offers=offers,
+        pool_stats=fleet.pools.pool_stats(),
+        timing=fleet.timing,
+        heard_until=now,
+        limits=fleet.limits,
     )
     step = Step(Job(id="plan", name=file.name, spec=spec, submitted_at=now), view, now)
+    if objection := room.objection(step, spec.market):
+        raise RequestError(
+            f"the job can never run: {objection}; ask for less, or have an admin raise the limit"
+        )
     choices = placement.ranked(step, spec.market)
     if spec.market == "spot" and market.permits_on_demand(step.job):
         choices = choices + placement.ranked(step, "on-demand")
     notes = [f"{place} is left out: {why}" for place, why in left_out.items()]
+    if market.permits_on_demand(step.job) and (objection := room.objection(step, "on-demand")):
+        notes.append(f"it cannot fall back to on-demand: {objection}")
     if not choices:
         prices = [price for offer in offers if (price := offer.price(spec.market)) is not None]
         why = f"none sells {spec.market} machines with these resources; loosen `resources`"

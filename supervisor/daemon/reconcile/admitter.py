@@ -1,20 +1,31 @@
-"""Load a group's admission, decide, store, tell. Any number of daemons may do this at once."""
+"""Load an admission, decide, store, tell. Any number of daemons may do this at once.
 
-from collections.abc import Callable, Mapping
+Each group has an admission for its members' turns and money. The deployment has one for all that
+reaches across jobs: `after`, the limits and the clouds' quotas.
+"""
 
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import contextmanager
+
+from msgspec.structs import replace
 from redis import RedisError
 
-from supervisor.core.admission import grants
+from supervisor.core.admission import grants, parents, permits
+from supervisor.core.admission.grants import Ruling
 from supervisor.core.admission.groups import Group, member_id
+from supervisor.core.admission.permits import DEPLOYMENT, Fleet
 from supervisor.core.conditions import Condition
-from supervisor.core.observations import Cancel, Observation, Revoke
+from supervisor.core.limits import Limits
+from supervisor.core.observations import Cancel, Grant, Observation, Revoke
 from supervisor.core.state import Job
 from supervisor.daemon.batches import Mapper, for_each_despite_errors
 from supervisor.daemon.errors import DecisionFailed
+from supervisor.daemon.fleet.pool_stats import PoolStatsStore
 from supervisor.daemon.reconcile.reconciler import CONTENDED_RETRIES, Contended, Reconciler
 from supervisor.daemon.state.admissions import Admissions, Reading
 from supervisor.daemon.state.mirror import Mirror
-from supervisor.daemon.state.records import JobRecord, Records, family_of, members_by_group
+from supervisor.daemon.state.past_jobs import PastJobs
+from supervisor.daemon.state.records import Records, family_of, members_by_group
 from supervisor.daemon.state.submits import Submits
 from workers.storage.bucket import BucketError
 from workers.storage.protocol import BadRecord
@@ -33,6 +44,8 @@ class Admitter:
         records: Records,
         mirror: Mirror,
         reconciler: Reconciler,
+        pools: PoolStatsStore,
+        limits: Limits,
         map: Mapper,
         clock: Callable[[], float],
     ) -> None:
@@ -41,35 +54,48 @@ class Admitter:
         self._records = records
         self._mirror = mirror
         self._reconciler = reconciler
+        self._pools = pools
+        self._limits = limits
+        self._past = PastJobs(records, map, clock)
         self._map = map
         self._clock = clock
         self._readings: dict[str, Reading] = {}
-        self.conditions: dict[str, Condition] = {}  # of the groups on which it cannot decide
+        self.conditions: dict[str, Condition] = {}  # of the admissions on which it cannot decide
 
     def tick(self) -> None:
-        """The leader's duty: gives each group that has not ended a turn."""
-        records, unreadable = self._mirror.snapshot()
-        groups = members_by_group(records)
-        for job in unreadable:
-            groups.pop(family_of(job), None)
+        """The leader's duty: a turn for each group that has not ended, then for the deployment."""
+        snapshot = self._mirror.snapshot()
+        groups = members_by_group(snapshot.records)
+        jobs = [record.job for record in snapshot.records.values()]
         readings, self._readings = self._readings, {}
         failing: dict[str, Condition] = {}
+        granted: set[str] = set()
+        awaited = {name for job in jobs if parents.to_check(job) for name in job.spec.after}
+        held = parents.holds(jobs, self._past.parents(awaited, snapshot.records, groups))
+        for job in snapshot.unreadable:
+            groups.pop(family_of(job), None)
+        live = {
+            group.id: group
+            for members in groups.values()
+            if (group := members[0].profile.group) and not all(m.job.outcome for m in members)
+        }
+        if any(permits.concerns(job, self._limits) for job in jobs):
+            live[DEPLOYMENT.id] = DEPLOYMENT
 
-        def admit(members: list[JobRecord]) -> None:
-            group, jobs = members[0].profile.group, [member.job for member in members]
-            if group is None or all(job.outcome for job in jobs):
-                return
-            try:
-                self._admit(group, jobs, readings.get(group.id))
-            except (BucketError, RedisError, Contended):
-                raise  # these pass, or have pages of their own
-            except Exception as error:
-                known = self.conditions.get(group.id)
-                failing[group.id] = known or _cannot_decide(group, error, self._clock())
-                raise
+        def admit(group: Group) -> None:
+            with self._paging(group, failing):
+                reading = readings.get(group.id)
+                if reading is None or abs(self._clock() - reading.read_at) >= REREAD_S:
+                    reading = self._admissions.read(group, reading)
+                if group is DEPLOYMENT:
+                    fleet = Fleet(jobs, self._limits, self._pools.pool_stats(), held, granted)
+                    self._permit(reading, fleet, snapshot.unreadable.keys())
+                else:
+                    members = [member.job for member in groups[group.id]]
+                    granted.update(self._admit(reading, members, held))
 
         try:
-            for_each_despite_errors(admit, groups.values())
+            for_each_despite_errors(admit, live.values())
         finally:
             self.conditions = failing
 
@@ -99,17 +125,50 @@ class Admitter:
         untold = grants.untold(self._admissions.read(group).admission, jobs)
         self._tell({job: ruling for job, ruling in untold.items() if isinstance(ruling, Revoke)})
 
-    def _admit(self, group: Group, jobs: list[Job], reading: Reading | None) -> None:
-        now = self._clock()
-        if reading is None or abs(now - reading.read_at) >= REREAD_S:
-            reading = self._admissions.read(group, reading)
-        if rulings := grants.decide(reading.admission, jobs, now):
-            # After a lost race, the next tick decides again on what the winner wrote.
-            reading = self._admissions.append(reading, rulings) or self._admissions.read(group)
-        self._readings[group.id] = reading
-        self._tell(dict(list(grants.untold(reading.admission, jobs).items())[:TOLD_A_TICK]))
+    @contextmanager
+    def _paging(self, group: Group, failing: dict[str, Condition]) -> Iterator[None]:
+        try:
+            yield
+        except (BucketError, RedisError, Contended):
+            raise  # these pass, or have pages of their own
+        except Exception as error:
+            known = self.conditions.get(group.id)
+            failing[group.id] = known or _cannot_decide(group, error, self._clock())
+            raise
+
+    def _admit(self, reading: Reading, jobs: list[Job], held: Mapping[str, str]) -> list[str]:
+        """Returns the members that have just been told that their turn has come."""
+        group = reading.admission.group
+        reading = self._store(reading, grants.decide(reading.admission, jobs, self._clock(), held))
+        news = dict(list(grants.untold(reading.admission, jobs).items())[:TOLD_A_TICK])
+        self._tell(news)
         if len(jobs) < group.size and not self._submits.is_open(group.id):
             self._look_for_the_rest(group, jobs)
+        return [job for job, ruling in news.items() if isinstance(ruling, Grant)]
+
+    def _permit(self, reading: Reading, fleet: Fleet, unreadable: Set[str]) -> None:
+        admission, jobs = reading.admission, {job.id: job for job in fleet.jobs}
+        absent = sorted(admission.rulings.keys() - jobs.keys() - unreadable)
+        found = {job: self._past.find(job) for job in absent}
+        jobs |= {record.job.id: record.job for each in found.values() for record in each or ()}
+        # A job whose record was deleted must not be counted for ever.
+        lost = {job for job, records in found.items() if records == []}
+        kept = {job: ruling for job, ruling in admission.rulings.items() if job not in lost}
+        fleet = fleet._replace(jobs=list(jobs.values()))
+        rulings = permits.decide(replace(admission, rulings=kept), fleet, self._clock())
+        reading = self._store(reading, rulings, lost | permits.spent(admission, jobs))
+        self._tell(permits.untold(reading.admission, jobs))
+
+    def _store(
+        self, reading: Reading, rulings: dict[str, Ruling], spent: Set[str] = frozenset()
+    ) -> Reading:
+        group = reading.admission.group
+        if rulings:
+            # After a lost race, the next tick decides again on what the winner wrote.
+            stored = self._admissions.append(reading, rulings, spent)
+            reading = stored or self._admissions.read(group)
+        self._readings[group.id] = reading
+        return reading
 
     def _look_for_the_rest(self, group: Group, jobs: list[Job]) -> None:
         missing = {member_id(group.id, index) for index in range(group.size)}
@@ -142,12 +201,13 @@ class Admitter:
 
 def _cannot_decide(group: Group, error: Exception, now: float) -> Condition:
     why = str(error) if isinstance(error, BadRecord) else "the daemon's log has the traceback"
+    who, which = ("jobs", "") if group is DEPLOYMENT else ("members", f" {group.id}")
     return Condition(
         kind="decision_failing",
         key=f"decision_failing/{group.id}",
-        subject=group.id,
+        subject=which.strip(),
         name=group.name,
         since=now,
-        summary=f"members cannot be admitted: {why}",
-        help=f"supervisorctl status {group.id}",
+        summary=f"{who} cannot be admitted: {why}",
+        help=f"supervisorctl status{which}",
     )

@@ -1,4 +1,4 @@
-"""Each group's `Admission`, as the bucket holds it.
+"""Each group's `Admission`, and the deployment's, as the bucket holds it.
 
 A revision is written create-only, which orders all daemons. It holds only its own rulings, because
 a group of 10,000 may have as many revisions. Now and then one is a snapshot of all rulings, and the
@@ -6,9 +6,11 @@ revisions before a snapshot can go.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import partial, reduce
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from supervisor.core.admission.grants import Admission, Ruling
 from supervisor.core.admission.groups import Group
@@ -42,7 +44,8 @@ class Reading(NamedTuple):
     def then(self, stored: Revision) -> "Reading":
         is_snapshot = stored.snapshot == stored.revision
         since = 0 if is_snapshot else self.rulings_since + len(stored.rulings)
-        return Reading(self.admission.then(stored.rulings), self.read_at, stored.snapshot, since)
+        before = replace(self.admission, rulings={}) if is_snapshot else self.admission
+        return Reading(before.then(stored.rulings), self.read_at, stored.snapshot, since)
 
 
 def _key(group: str, revision: int) -> str:
@@ -74,9 +77,15 @@ class Admissions:
                     return reduce(Reading.then, chain, Reading(start, now))
         return Reading(Admission(group=group), now)
 
-    def append(self, reading: Reading, rulings: dict[str, Ruling]) -> Reading | None:
-        """None when someone else may have written the next revision: tell nobody these rulings."""
-        after = reading.admission.then(rulings)
+    def append(
+        self, reading: Reading, rulings: dict[str, Ruling], spent: Set[str] = frozenset()
+    ) -> Reading | None:
+        """None when someone else may have written the next revision: tell nobody these rulings.
+
+        A snapshot leaves out the earlier rulings for the jobs in `spent`.
+        """
+        kept = {job: r for job, r in reading.admission.rulings.items() if job not in spent}
+        after = replace(reading.admission, rulings=kept).then(rulings)
         # A snapshot that is no larger than the changes since the last at most doubles the writing.
         outgrown = reading.rulings_since + len(rulings) >= len(after.rulings)
         if outgrown or after.revision - reading.snapshot >= SNAPSHOT_EVERY:
