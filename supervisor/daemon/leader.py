@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from supervisor.alerts.notifier import Notifier
 from supervisor.alerts.pager import Pager
 from supervisor.alerts.records import read_alerts
 from supervisor.alerts.target import Target
@@ -14,8 +15,10 @@ from supervisor.daemon.operations.submission import finish_abandoned
 from supervisor.daemon.own_conditions import OwnConditions
 from supervisor.daemon.sources import bucket_health, other_releases
 from supervisor.daemon.sources.cloud_events import CloudEvents
+from supervisor.daemon.sources.endings import RecentEndings
 from supervisor.daemon.sources.heartbeats import HeartbeatSource
 from supervisor.daemon.sources.inbox import InboxSource
+from supervisor.daemon.sources.job_conditions import JobConditions
 from supervisor.daemon.sources.listing import ListingSource
 from supervisor.daemon.state.rebuild import (
     AUDIT_EVERY_S,
@@ -56,6 +59,8 @@ class Leader:
         self._alarm_bucket = alarm_bucket
         self._conditions = OwnConditions(context.clock)
         self._pager = Pager(alarm_bucket, targets, context.config.name, context.clock, spool)
+        self._notifier = Notifier(alarm_bucket, targets, context.config.name, context.clock)
+        self._of_jobs, self._endings = JobConditions(), RecentEndings()
         self._listings = [
             ListingSource(context, self._conditions, provider, region)
             for provider, region in context.clouds.regions()
@@ -68,6 +73,7 @@ class Leader:
     def step_down(self) -> None:
         """Should it lead again, it reads what others have paged before sending anything."""
         self._pager.step_down()
+        self._notifier.step_down()
         self._term += 1
 
     def probe_bucket(self) -> None:
@@ -97,6 +103,8 @@ class Leader:
             Duty("retention", min(keep_s / 2, RETENTION_EVERY_S), self._let_go),
             Duty("old daemons", other_releases.LOOK_EVERY_S, old_daemons.tick),
             Duty("pager", 0.25, self._page),
+            Duty("acknowledgements", 2, self._pager.collect_acknowledgements),
+            Duty("notices", 0.5, self._notice_endings),
             *(Duty(f"listing {s.place}", s.interval_s, s.tick) for s in self._listings),
             *(
                 Duty(f"events {name}/{region}", 0.1, partial(events.poll, name, region))
@@ -133,13 +141,18 @@ class Leader:
         records, unreadable = self._context.mirror.snapshot()
         if not unreadable:
             self._unreadable_since = self._context.clock()
-        of_jobs = [c for record in records.values() for c in record.job.conditions]
+        of_jobs = self._of_jobs.standing(records, self._context.clock())
         of_jobs += [
             other_releases.unsupervised(job, self._unreadable_since) for job in unreadable.values()
         ]
         of_jobs += self._context.admitter.conditions.values()
         self._pager.sync(of_jobs + self._conditions.all(), unreadable.keys())
 
+    def _notice_endings(self) -> None:
+        endings = self._endings.of(self._context.mirror.current(), self._context.clock())
+        self._notifier.sync(endings, self._endings.expected)
+
     def _deliver(self, target: str) -> None:
         if self._briefed_in == self._term:
             self._pager.deliver(target)
+            self._notifier.deliver(self._pager.outboxes[target])
