@@ -22,6 +22,7 @@ from supervisor.api import (
     metrics,
     schemas,
     user_routes,
+    visit_routes,
 )
 from supervisor.api.access import authorise
 from supervisor.api.common import TheDaemon
@@ -37,7 +38,16 @@ from workers.storage.bucket import BucketError
 from workers.storage.checkpoints.errors import Damaged, NothingStored
 from workers.storage.protocol import BadRecord
 
-_ROUTES = (job_routes, data_routes, job_metrics, fleet_routes, alert_routes, user_routes, metrics)
+_ROUTES = (
+    job_routes,
+    data_routes,
+    job_metrics,
+    visit_routes,
+    fleet_routes,
+    alert_routes,
+    user_routes,
+    metrics,
+)
 _FAILURES: dict[type[Exception], tuple[int, str]] = {
     RequestError: (400, "{}"),
     NotFound: (404, "{}"),
