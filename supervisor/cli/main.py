@@ -19,8 +19,21 @@ _SECTIONS = {
     "Start": {"demo": "demo.command", "serve": "serve", "submit": "submit", "run": "run"},
     "Watch": {"status": "status", "events": "follow", "logs": "follow", "wait": "follow"},
     "Steer": dict.fromkeys(["cancel", "resume", "update", "evict", "rm"], "steer"),
+    "Enter": {
+        "exec": "visit.commands",
+        "ssh": "visit.commands",
+        "ssh-config": "visit.config",
+        "forward": "visit.commands",
+    },
     "Results": {"checkpoints": "pull", "pull": "pull", "cost": "cost"},
-    "Fleet": {"instances": "fleet", "pools": "fleet", "alerts": "fleet", "doctor": "doctor"},
+    "Fleet": {
+        "instances": "fleet",
+        "pools": "fleet",
+        "alerts": "alerts",
+        "users": "users",
+        "gateway": "gateway",
+        "doctor": "doctor",
+    },
     "Prepare": {
         "validate": "job_files",
         "convert": "job_files",
@@ -84,7 +97,7 @@ class _Commands(click.Group):
 
 def _load(name: str) -> click.Command:
     command: click.Command = getattr(
-        import_module(f"supervisor.cli.commands.{_MODULES[name]}"), name
+        import_module(f"supervisor.cli.commands.{_MODULES[name]}"), name.replace("-", "_")
     )
     return command
 

@@ -169,6 +169,7 @@ class NewUser(User):
     """A user who was just added. The token cannot be read again."""
 
     token: str
+    warnings: list[str] = []
 
     def __repr__(self) -> str:
         return f"NewUser(name={self.name!r}, admin={self.admin!r})"

@@ -1,17 +1,12 @@
-"""`instances`, `pools` and `alerts`."""
-
-from collections.abc import Iterator
+"""`instances` and `pools`."""
 
 import click
 
 from supervisor.cli import output, wording
 from supervisor.cli.connecting import connect
-from supervisor.cli.errors import Failure
 from supervisor.cli.options import json_option
 from supervisor.cli.output import Cell, Styled
-from supervisor.client import Alert, Pool
-
-_JOBS_SHOWN = 5
+from supervisor.client import Pool
 
 
 @click.command()
@@ -95,66 +90,3 @@ def set_capacity(pool: str, capacity: int, as_json: bool) -> None:
         output.print_json({"pool": pool, "capacity": capacity})
     else:
         output.show(f"{pool} now has room for {wording.count(capacity, 'spot machine')}.")
-
-
-@click.group(invoke_without_command=True)
-@json_option
-@click.pass_context
-def alerts(context: click.Context, as_json: bool) -> None:
-    """Show the open alerts, and the last few resolved."""
-    if context.invoked_subcommand:
-        context.default_map = {context.invoked_subcommand: {"as_json": as_json}}
-        return
-    found = connect().alerts()
-    if as_json:
-        output.print_json(found)
-        return
-    firing = [alert for alert in found if alert.status == "firing"]
-    for alert in firing:
-        headline = Styled(f"{alert.kind} ({alert.severity}): {alert.summary}", "bold red")
-        output.show(headline, output.Table(["", ""], list(_particulars(alert))), "")
-    if not firing:
-        output.show("No alert is open.")
-    if resolved := [alert for alert in found if alert.status != "firing"]:
-        rows = [
-            [wording.ago(a.resolved_at or a.since), a.kind, str(a.job_count), a.summary]
-            for a in resolved
-        ]
-        output.table(["RESOLVED", "KIND", ">JOBS", "SUMMARY"], rows)
-
-
-def _particulars(alert: Alert) -> Iterator[tuple[Cell, Cell]]:
-    yield "Since", wording.when(alert.since)
-    shown = alert.jobs[:_JOBS_SHOWN]
-    for job in shown:
-        yield "Job", f"{job}  {alert.job_names.get(job, '')}"
-    if alert.job_count > len(shown):
-        yield "", f"and {alert.job_count - len(shown):,} more"
-    for pool, answer in alert.answers.items():
-        yield "Tried", f"{pool}: {answer}"
-    if alert.checkpoint_at:
-        yield "Checkpoint", wording.ago(alert.checkpoint_at)
-    for delivery in alert.deliveries:
-        error = f" ({delivery.error})" if delivery.error else ""
-        yield "Page", f"{delivery.target}: {delivery.firing}{error}"
-    if alert.help:
-        yield "Next", alert.help
-
-
-@alerts.command("test")
-@json_option
-def send_test(as_json: bool) -> None:
-    """Send a test alert to every target."""
-    trials = connect().test_alerts()
-    if as_json:
-        output.print_json(trials)
-    elif trials:
-        rows: list[list[Cell]] = [
-            [trial.target, wording.coloured("ok" if trial.ok else "failed"), trial.detail]
-            for trial in trials
-        ]
-        output.table(["TARGET", "RESULT", "DETAIL"], rows)
-    if not trials:
-        raise Failure("nobody would be paged; add a target under `alerts` in the configuration")
-    if failed := [trial.target for trial in trials if not trial.ok]:
-        raise Failure(f"not delivered to {', '.join(failed)}; check `alerts` in the configuration")
