@@ -1,13 +1,11 @@
 """Runs a daemon with its API, until a signal stops it."""
 
 import gc
-import logging
-import resource
 import signal
 import socket
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import structlog
@@ -19,22 +17,23 @@ from supervisor.daemon.errors import StartupError
 from supervisor.daemon.service import Daemon, notify_systemd, running_daemon
 from supervisor.files.config import Config
 from supervisor.home import API_SOCKET, socket_path
+from supervisor.serving import allow_open_files, configure_logging
 
 READY_PATIENCE_S = 5
 MAX_CONNECTIONS = 4096
-OPEN_FILES = 65_536  # every thread may be connected to a cloud, Redis and the bucket
 
 log = structlog.get_logger()
 
 
 def serve(config: Config, home: Path) -> None:
     """Raises StartupError."""
-    _configure_logging()
-    _allow_open_files(OPEN_FILES)
+    configure_logging()
+    allow_open_files()
     # uvicorn raises the signal again once it has stopped; exiting lets the clean-up below run.
     for stop in (signal.SIGTERM, signal.SIGINT):
         signal.signal(stop, lambda *_: sys.exit(0))
     with running_daemon(config, home) as daemon, ExitStack() as cleanup:
+        daemon.open_gateway()
         app = create_app(daemon, api_token(config, home))
         _collect_garbage_seldom()
         _wait_until_ready(daemon)
@@ -54,13 +53,6 @@ def serve(config: Config, home: Path) -> None:
             timeout_graceful_shutdown=2,
         )
         uvicorn.Server(settings).run(sockets)
-
-
-def _allow_open_files(count: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < count:
-        allowed = count if hard == resource.RLIM_INFINITY else min(count, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
 def _collect_garbage_seldom() -> None:
@@ -90,38 +82,3 @@ def _listen(config: Config, home: Path) -> list[socket.socket]:
         return [local, socket.create_server(address, family=family)]
     except OSError as error:
         raise StartupError(f"cannot listen: {error}; check `listen` and SPOT_HOME") from error
-
-
-class _LossyLogger(structlog.WriteLogger):
-    """A log on a full disk loses its lines, and stops nothing."""
-
-    def msg(self, message: str) -> None:
-        with suppress(OSError):
-            super().msg(message)
-
-    debug = info = warning = error = critical = exception = msg
-
-
-def _configure_logging() -> None:
-    stamps: list[structlog.typing.Processor] = [
-        structlog.processors.add_log_level,
-        structlog.processors.TimeStamper(fmt="iso", utc=True),
-    ]
-    # Plain tracebacks: the richer kinds print local variables, and with them secrets.
-    console = structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
-    render: list[structlog.typing.Processor] = [console]
-    if not sys.stderr.isatty():
-        render = [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
-    structlog.configure(
-        processors=[*stamps, *render],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=lambda *_: _LossyLogger(sys.stderr),
-    )
-    libraries = logging.StreamHandler()
-    libraries.setFormatter(
-        structlog.stdlib.ProcessorFormatter(
-            foreign_pre_chain=stamps,
-            processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *render],
-        )
-    )
-    logging.basicConfig(level=logging.WARNING, handlers=[libraries])

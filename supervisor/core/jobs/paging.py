@@ -101,7 +101,7 @@ def _while_active(step: Step) -> Iterator[Finding]:
 def _lacks_capacity(step: Step) -> bool:
     job = step.job
     since = drought.since(job)
-    if since is None or (job.attempt and job.attempt.market == "on-demand"):
+    if since is None or job.is_held or (job.attempt and job.attempt.market == "on-demand"):
         return False
     step.wake_at(page_at := since + job.spec.page_after_s)
     if drought.is_churning(job):
@@ -181,6 +181,8 @@ def _deadline_risk(step: Step) -> str | None:
         return too_much
     if attempt or job.has_enough_machines or not step.reached(plan.last_call):
         return None
+    if job.is_held and (job.admitted or job.awaits_parents):
+        return "the deadline needs a machine now, and the job waits for other jobs"
     if not market.for_deadline(step, plan):
         return "the deadline needs on-demand now, and none fits budget and max_hourly_cost"
     refused = any(
