@@ -7,6 +7,8 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
+import sysconfig
 import tarfile
 import tempfile
 from pathlib import Path
@@ -90,14 +92,20 @@ class Podman:
         assert done.returncode == 0, done.stderr
         return done.stdout.decode()
 
-    def build(self, image, with_bash=True):
+    def build(self, image, with_bash=True, with_python=False):
         bash = program("bash")
         files = {"bin/busybox": program("busybox"), "bin/trainer": bash}
+        if with_python:
+            files["bin/python"] = os.path.realpath(sys.executable)
         for binary in list(files.values()):
             needs = subprocess.run(["ldd", binary], capture_output=True, text=True).stdout
             files |= {library[1:]: library for library in re.findall(r"/\S+", needs)}
         if with_bash:
             files["bin/bash"] = bash
+        if with_python:  # as much of the library as it needs to start
+            for name in ("os.py", "encodings"):
+                source = f"{sysconfig.get_path('stdlib')}/{name}"
+                files[source[1:]] = source
         packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w", dereference=True) as archive:
             for name, source in files.items():
@@ -283,3 +291,24 @@ def test_each_engine_is_asked_for_the_gpus_and_docker_hub_is_named(
     }
     assert option in calls["create"]
     assert calls["pull"][-1] == "docker.io/pytorch/pytorch"
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("by", ["py-spy", "Python's faulthandler"])
+def test_a_job_that_stalls_in_a_container_leaves_its_stack_and_metrics(podman, rig, by):
+    hung = "import time\ndef wait_for_data():\n    time.sleep(1000)\nwait_for_data()"
+    if by != "py-spy":
+        (podman.bin / "py-spy").symlink_to(program("false"))
+    rig.submit(
+        """echo '{"step": 1, "loss": 2.5}' >> "$SPOT_METRICS_FILE"; python -S train.py""",
+        files={"train.py": hung},
+        envs={"PYTHONHOME": sys.base_prefix},
+        container=podman.build("localhost/job:1", with_python=True),
+        stall_after_s=2,
+    )
+    machine = rig.boot(env=podman.env)
+    rig.assign(machine)
+    assert "stalled" in machine.wait_exit().detail
+    assert "wait_for_data" in rig.logs().partition(f"by {by}")[2], rig.logs()
+    assert machine.report().metrics == {"step": 1, "loss": 2.5}
+    assert podman("ps", "--quiet") == ""

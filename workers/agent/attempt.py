@@ -158,7 +158,7 @@ class Attempt:
         job, assignment = self._job, self._assignment
         nodes = len(assignment.members)
         self._check_may_start()
-        known = assignment.checkpoint, assignment.after_early_crash
+        known = assignment.checkpoint, assignment.after_early_crash, assignment.rewind
         begin = partial(job.checkpointer.begin, assignment.number, self._rank, nodes, *known)
         restored = self._watch.retry(begin, self._check_may_start)
         self._check_may_start()

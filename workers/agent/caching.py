@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -51,12 +51,12 @@ class Cache:
     def restored_bytes(self) -> int:
         return self._fetched.size_bytes if self._fetched and self.is_placed else 0
 
-    def fetch(self, stopped: Callable[[], bool]) -> None:
+    def fetch(self, stopped: Callable[[], bool], mounted: Sequence[str] = ()) -> None:
         """Raises BucketError or Abandoned. In a group, call it once the code is here."""
         job, found = self._job, 0
         try:
             if self._store is None:
-                key = cache_key(job.boot, job.task, self._caching, job.workspace.workdir)
+                key = cache_key(job.boot, job.task, self._caching, job.workspace.workdir, mounted)
                 self._store = CacheStore(job.bucket, self._caching.owner, key)
             stored = self._store.generations()
             found, self._is_avoided = stored.whole, stored.is_suspect

@@ -14,6 +14,7 @@ from workers.agent.masking import Masker
 from workers.agent.nursery import Launch
 from workers.agent.reporting import Reporter
 from workers.agent.runners import ContainerRunner, Runner
+from workers.agent.sources import Sources
 from workers.agent.venue import Venue
 from workers.agent.watch import Watch
 from workers.agent.workspace import Workspace, job_variables
@@ -33,6 +34,7 @@ class Job:
         task: Task,
         job_key: str,
         bucket: Bucket,
+        bucket_options: dict[str, str],
         workspace: Workspace,
         reporter: Reporter,
         watch: Watch,
@@ -65,6 +67,7 @@ class Job:
         self._attempt_variables: dict[str, str] = {}
         self.commits = 0
         self.checkpoint_dir = place = CheckpointDir(workspace, boot, task)
+        self.sources = Sources(task, bucket, bucket_options, reporter.note)
         self.checkpointer = Checkpointer(
             bucket,
             boot.job,
@@ -74,6 +77,7 @@ class Job:
                 place.folder, workspace.outputs, workspace.scratch, workspace.workdir, place.seed
             ),
             self,
+            start=self.sources.starting_point(),
         )
 
     def open_log(self, stream: str) -> LogWriter:

@@ -150,6 +150,7 @@ class Agent:
             task,
             self._job_key,
             self._bucket,
+            self._bucket_options,
             self._workspace,
             self._reporter,
             self._watch,
@@ -165,7 +166,7 @@ class Agent:
 
     def _prefetch(self, job: Job) -> None:
         with suppress(OSError):  # the attempt's own restore will report it
-            job.checkpointer.prefetch()
+            job.checkpointer.prefetch(self._watch.control.rewind)
 
     def _await_assignment(self, job: Job) -> Assignment:
         while True:

@@ -99,7 +99,8 @@ class StallWatch:
                 alive_at = max(alive_at, now - _since_last_write_s(folders))
                 scan_due_at = now + max(self._limit_s / 10, 20 * (time.monotonic() - now))
             is_quiet = now - alive_at >= self._limit_s
-            self._say("quiet" if is_quiet else None)
+            # Where the command has ended there is nothing to freeze, and no peer need wait.
+            self._say(("quiet" if self._job.command else "frozen") if is_quiet else None)
             if is_quiet and self._are_peers_quiet():
                 self.has_stalled = True
                 self._on_stall()
