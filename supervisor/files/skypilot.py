@@ -1,8 +1,7 @@
 """Turns a SkyPilot task file into a job file, and names all that does not carry over."""
 
-import os
 import re
-import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -10,24 +9,17 @@ import yaml
 from pydantic import BeforeValidator, Field
 
 from supervisor.files.errors import shown
-from supervisor.files.job import JobFile, is_url
+from supervisor.files.job import JobFile, Script
 from supervisor.files.job_sections import is_our_variable
-from supervisor.files.reader import Document, read_document
-from supervisor.files.skypilot_mounts import SkyMount, convert_mounts, mentions, redirect
+from supervisor.files.reader import MAX_FILE_BYTES, Document, read_document
+from supervisor.files.skypilot_mounts import SkyMount, convert_mounts, is_for_writing
 from supervisor.files.skypilot_resources import SkyResources, SkySection, convert_resources
+from supervisor.files.skypilot_scripts import Scripts
+from supervisor.files.skypilot_tools import Machine
+from supervisor.files.skypilot_workdir import SkyRepository, Workdir
 from supervisor.files.validation import validate
 
-_RUN_VARIABLES = {
-    "SKYPILOT_TASK_ID": '"$SPOT_JOB_ID"',
-    "SKYPILOT_NODE_RANK": '"$NODE_RANK"',
-    "SKYPILOT_NODE_IPS": '"$SPOT_NODE_IPS"',
-    "SKYPILOT_NUM_NODES": '"$NUM_NODES"',
-    "SKYPILOT_NUM_GPUS_PER_NODE": '"$SPOT_NUM_GPUS"',
-}
 _PASSWORD = "SKYPILOT_DOCKER_PASSWORD"
-
-# SkyPilot's scripts carry on past a command that fails, and were written to count on that.
-_LENIENT = "set +e +o pipefail\n"
 
 
 class Conversion(NamedTuple):
@@ -41,66 +33,104 @@ def _names_only(value: Any) -> Any:
 
 class _Task(SkySection):
     name: str | None = None
-    workdir: str | dict[str, Any] | None = None
-    setup: str | None = None
-    run: str
+    workdir: str | SkyRepository | None = None
+    setup: Script = ""
+    run: Script
     envs: dict[str, str | None] = Field(default={}, max_length=1000)
     secrets: Annotated[dict[str, str | None], BeforeValidator(_names_only)] = Field(
         default={}, max_length=100
     )
     file_mounts: dict[str, SkyMount] = Field(default={}, max_length=100)
+    volumes: dict[str, Any] = Field(default={}, max_length=100)
     num_nodes: int = Field(default=1, ge=1, le=100_000)
     resources: SkyResources = SkyResources()
 
 
-def convert(path: Path | str) -> Conversion:
+def convert(path: Path | str, env_overrides: Mapping[str, str] | None = None) -> Conversion:
     """The result is a valid job file. Raises FileError when there can be none."""
     document = read_document(Path(path))
+    if not str(document.data.get("run") or "").strip():
+        raise document.error(
+            ("run",), "is required, since a job's machine goes when it ends; add the command to run"
+        )
     task = validate(_Task, document)
     notes = task.leftovers("")
+    overrides = dict(env_overrides or {})
+    booleans = _booleans(document.path, task.envs.keys() - overrides.keys(), notes)
+    task.envs |= booleans | overrides
+    # A secret's value is never written out, so it cannot fill in a path.
+    variables = task.envs | dict.fromkeys(task.secrets)
+
     sections = convert_resources(task.resources, task.num_nodes, notes)
-    copies, replaced = convert_mounts(task.file_mounts, task.envs, notes)
-    # Each of these takes the variables that it deals with out of the task.
     container = _container(sections.pop("container"), task, notes)
-    declared = {name: value for name, value in task.envs.items() if name not in task.secrets}
-    run = _run(task, replaced, notes)
-    envs = _envs(task, notes)
-    withheld = {name: value for name, value in declared.items() if value and name not in envs}
+    workdir = Workdir(task.workdir, document.path, variables, notes)
+    machine = Machine(task.num_nodes, bool(container), "image_id" in sections["resources"])
+    scripts = Scripts(task.setup, task.run, workdir, machine, notes)
+    # A program in `setup` may read a path from a variable that the script does not name.
+    seen_by_setup = task.setup and "\n".join(
+        filter(None, [scripts.setup_code, *variables.values()])
+    )
+    mounts = convert_mounts(
+        _volumes(task, notes) | task.file_mounts, variables, seen_by_setup, notes
+    )
+    if mounts.checkpoint_dir and task.num_nodes > 1:
+        notes.append(
+            "checkpoint.dir is not shared: a node sees the others' files only after a restore"
+        )
+    mounts.copies = workdir.history(scripts.code) | mounts.copies
+    workdir.review(mounts.copies)
+    envs, exports = _envs(task, notes)
+    setup, run = scripts.convert(mounts, envs | dict.fromkeys(task.secrets), exports)
     job = {
         "name": task.name,
-        "workdir": _workdir(task, document.path, copies, notes),
+        "workdir": workdir.path,
         "num_nodes": task.num_nodes if task.num_nodes > 1 else None,
         "container": container,
         **sections,
+        "checkpoint": mounts.checkpoint_dir and {"dir": mounts.checkpoint_dir},
         "envs": envs,
         "secrets": _secrets(task, notes),
-        "file_mounts": copies,
-        "setup": _setup(task, replaced, withheld, notes),
+        "file_mounts": mounts.copies,
+        "setup": setup,
         "run": run,
     }
     job = {key: value for key, value in job.items() if value}
-    given_at_submit = {name: value or "" for name, value in job.get("envs", {}).items()}
+    given_at_submit = {name: value or "" for name, value in envs.items()}
     validate(JobFile, Document(document.path, job | {"envs": given_at_submit}, document.lines))
     text = yaml.dump(job, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
     return Conversion(text, list(dict.fromkeys(notes)))
 
 
-def _workdir(task: _Task, file: Path, copies: dict[str, str], notes: list[str]) -> str | None:
-    if isinstance(task.workdir, dict):
-        notes.append("workdir: a git URL has no counterpart and was left out; clone it in setup")
-        task.workdir = None
-    local = [each for each in (task.workdir, *copies.values()) if each and not is_url(each)]
-    if any(not each.startswith(("/", "~")) for each in local):
-        notes.append("relative paths now start at the job file: save it where you ran `sky`")
-    if task.workdir and any(
-        os.path.exists(start / os.path.expanduser(task.workdir) / ".skyignore")
-        for start in (file.parent, Path())
-    ):
-        notes.append("workdir: .skyignore is not read; move its lines to .gitignore")
-    return task.workdir
+def _booleans(file: Path, names: set[str], notes: list[str]) -> dict[str, str]:
+    """SkyPilot passes an unquoted `true` or `yes` as `True`. Our reader keeps no quotes."""
+    found = {}
+    content = file.read_bytes()[:MAX_FILE_BYTES] if names and file.is_file() else b""
+    for root in yaml.compose_all(content, Loader=yaml.CSafeLoader):
+        for name, node in _entries(_entries(root).get("envs")).items():
+            if name in names and node.tag == "tag:yaml.org,2002:bool":
+                found[name] = str(yaml.safe_load(node.value))
+                if found[name] != node.value:
+                    notes.append(f"envs: {shown(name)} became {found[name]}, as SkyPilot passes it")
+    return found
+
+
+def _entries(node: yaml.Node | None) -> dict[str, yaml.Node]:
+    pairs = node.value if isinstance(node, yaml.MappingNode) else []
+    return {key.value: value for key, value in pairs}
+
+
+def _volumes(task: _Task, notes: list[str]) -> dict[str, SkyMount]:
+    """One that is there to be written to is treated as a new bucket."""
+    notes += [
+        f"volumes: {shown(path)} was left out; put its files in a bucket, under file_mounts"
+        for path in task.volumes
+        if not is_for_writing(path)
+    ]
+    return {path: SkyMount() for path in task.volumes if is_for_writing(path)}
 
 
 def _container(image: str | None, task: _Task, notes: list[str]) -> str | dict[str, str] | None:
+    """Takes the login's variables out of the task."""
     if not image or _PASSWORD not in task.envs | task.secrets:
         return image
     if _PASSWORD in task.envs:
@@ -120,83 +150,36 @@ def _container(image: str | None, task: _Task, notes: list[str]) -> str | dict[s
     return {"image": image, "username": username, "password_secret": _PASSWORD}
 
 
-def _envs(task: _Task, notes: list[str]) -> dict[str, str | None]:
-    envs = {}
+def _envs(task: _Task, notes: list[str]) -> tuple[dict[str, str | None], dict[str, str]]:
+    """The job's `envs`, and those that the scripts must export, since we set their names too."""
+    envs, exports = {}, {}
     for name, value in task.envs.items():
         label = f"envs: {shown(name)}"
-        if is_our_variable(name):
-            notes.append(f"{label} was left out, because spot-supervisor sets that name itself")
-        elif name not in task.secrets:
+        if name in task.secrets:
+            continue
+        if not is_our_variable(name) or not re.fullmatch(r"\w+", name, re.ASCII):
             envs[name] = value
             if value is None:
                 notes.append(f"{label} has no value; give it with `submit --env`")
             if re.search("(TOKEN|KEY|PASSWORD|SECRET)$", name):
                 notes.append(f"{label} would be stored as plain text; move it under secrets")
-    return envs
+        elif value is None:
+            notes.append(f"{label} has the value that we give it; for yours, use `convert --env`")
+        else:
+            exports[name] = value
+            notes.append(f"{label} is a name that we set too, so the scripts now export your value")
+    return envs, exports
 
 
 def _secrets(task: _Task, notes: list[str]) -> list[str]:
     for name, value in task.secrets.items():
-        copied = "its value was not copied; " if value else ""
-        notes.append(f"secrets: {shown(name)}: {copied}export it in the shell that submits")
+        step = "export it in the shell that submits"
+        if value or task.envs.get(name):
+            step = f"its value was not copied; {step}"
+        elif value == "":
+            step = f"it may not be empty; {step}, or take it off the list"
+        notes.append(f"secrets: {shown(name)}: {step}")
     return list(task.secrets)
-
-
-def _run(task: _Task, replaced: dict[str, str], notes: list[str]) -> str:
-    _review("run", task.run, {*_RUN_VARIABLES, *task.envs, *task.secrets}, notes)
-    run = task.run
-    for path in replaced.values():
-        # Only the shell can put our folder's path into a variable.
-        for name, value in list(task.envs.items()):
-            if value and mentions(path).search(value) and re.fullmatch("[A-Za-z_]\\w*", name):
-                run = f"export {name}={shlex.quote(value)}\n{run}"
-                notes.append(f"envs: {shown(name)} names a mount, so it moved to the top of run")
-                del task.envs[name]
-    for role, path in replaced.items():
-        run = redirect(run, path, role, task.envs, notes)
-    if "CHECKPOINT_DIR" not in replaced:
-        notes.append("no checkpoint bucket was found; save to $CHECKPOINT_DIR to outlive evictions")
-    return _LENIENT + _exports(_RUN_VARIABLES) + run
-
-
-def _setup(
-    task: _Task, replaced: dict[str, str], withheld: dict[str, str], notes: list[str]
-) -> str | None:
-    if not task.setup:
-        return None
-    variables = {
-        "SKYPILOT_TASK_ID": '"$SPOT_JOB_ID"',
-        "SKYPILOT_NUM_NODES": str(task.num_nodes),
-        "SKYPILOT_SETUP_NUM_GPUS_PER_NODE": '"$SPOT_NUM_GPUS"',
-    }
-    # Ranks are given out at each attempt, after setup, so only a lone node knows its own.
-    if task.num_nodes == 1:
-        variables["SKYPILOT_SETUP_NODE_RANK"] = "0"
-    # Left unset, these would turn `rm -rf $CKPT/*` into something else.
-    used = set(re.findall(r"\$\{?([A-Za-z_]\w*)", task.setup))
-    variables |= {name: shlex.quote(value) for name, value in withheld.items() if name in used}
-    script = _exports(variables) + task.setup
-    _review("setup", task.setup, {*variables, *task.envs, *task.secrets}, notes)
-    notes += [
-        f"setup: {shown(path)} is not mounted during setup; move those lines to run"
-        for path in replaced.values()
-        if mentions(path).search(script)
-    ]
-    return _LENIENT + script
-
-
-def _review(key: str, script: str, given: set[str], notes: list[str]) -> None:
-    for name in re.findall(r"\bSKY(?:PILOT)?_[A-Z_]+\b", script):
-        if name not in given:
-            notes.append(f"{key}: the variable {name} has no counterpart here and is unset")
-    if "sky_workdir" in script:
-        notes.append(f"{key}: there is no ~/sky_workdir; commands start in the workdir")
-    for tool in re.findall(r"\b(conda|uv) (?:activate|create|install|pip|venv|run|sync)\b", script):
-        notes.append(f"{key}: uses {tool}, which SkyPilot installs; check that your image has it")
-
-
-def _exports(variables: dict[str, str]) -> str:
-    return "".join(f"export {name}={value}\n" for name, value in variables.items())
 
 
 class _Dumper(yaml.SafeDumper):
@@ -205,6 +188,13 @@ class _Dumper(yaml.SafeDumper):
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
+
+    def analyze_scalar(self, scalar: str) -> Any:
+        # PyYAML would put a whole script on one quoted line because of a tab or a trailing space.
+        analysis = super().analyze_scalar(scalar)
+        tidy = super().analyze_scalar(re.sub("[ \t]", "x", scalar))
+        analysis.allow_block = tidy.allow_block
+        return analysis
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)

@@ -1,39 +1,43 @@
-"""Converts a SkyPilot task's `file_mounts`.
+"""Converts a SkyPilot task's `file_mounts` and `volumes`.
 
-There, a job keeps its work by writing to a mounted bucket. Here nothing is mounted: such a path
-becomes $CHECKPOINT_DIR or $OUTPUT_DIR, and any other source is copied in.
+There, a job keeps its work by writing to a mounted bucket. Here nothing is mounted: one such path
+becomes `checkpoint.dir`, others lead into $OUTPUT_DIR, and any other source is copied in.
 """
 
+import posixpath
 import re
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationError
 
 from supervisor.files.errors import shown
 from supervisor.files.fields import BUCKET_SCHEMES, one_or_many
 from supervisor.files.job import is_url
+from supervisor.files.job_sections import Checkpoint
 from supervisor.files.skypilot_resources import SkySection
 
-_VARIABLE = re.compile(r"\$\{(\w+)\}|\$(\w+)")
+SKY_WORKDIR = "~/sky_workdir"
+
+_VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}|\$([A-Za-z_]\w*)")
 _AZURE_URL = re.compile(r"^https://([a-z0-9]{3,24})\.blob\.core\.windows\.net/([^/@]+)")
 _STORE_SCHEMES = {"s3": "s3", "gcs": "gs", "azure": "az"}
-# An option such as --logging_dir or --cache-dir, with its value.
-_SIDE_FOLDER = re.compile(
-    r"(?i)(?<![a-z])(?:log(?:s|ging)?|cache|data|tensorboard|wandb)[-_]?(?:dir|directory|folder)"
-    r"[= ]+\S+"
-)
-# A comment, quoted text, an escaped character, or a stretch of anything else.
-_SHELL_PIECE = re.compile(
-    r"""(?<!\S)#[^\n]*|'[^']*'?|"(?:\\.|[^"\\])*"?|\\.|[^'"\\#]+|.""", re.DOTALL
-)
+_CHECKPOINTS = re.compile("(?i)checkpoint|ckpt")
+_RESULTS = re.compile(r"(?i)\b(out|runs|logs|experiments)\b|output|result|artifact")
+_MAX_PATH_CHARACTERS = 4096
+# Folders in the workdir, for what `setup` writes to a mount.
+_CHECKPOINT_FOLDER = "sky_checkpoint"
+_SETUP_OUTPUTS = "sky_outputs"
+
+_Path = Annotated[str, Field(max_length=_MAX_PATH_CHARACTERS)]
 
 
 class _Storage(SkySection):
-    name: str | None = None
-    source: Annotated[list[str], BeforeValidator(one_or_many)] = Field(default=[], max_length=100)
+    name: _Path | None = None
+    source: Annotated[list[_Path], BeforeValidator(one_or_many)] = Field(default=[], max_length=100)
     store: str | None = None
     mode: str = "MOUNT"
 
@@ -46,138 +50,184 @@ SkyMount = Annotated[
 ]
 
 
-def convert_mounts(
-    mounts: Mapping[str, SkyMount], envs: Mapping[str, str | None], notes: list[str]
-) -> tuple[dict[str, str], dict[str, str]]:
-    """The job file's `file_mounts`, and the mounted path that each of our folders replaces."""
-    copies: dict[str, str] = {}
-    replaced: dict[str, str] = {}
-    filled = {_fill(path, envs, notes).rstrip("/"): mount for path, mount in mounts.items()}
-    # A path that says what it is for has the first claim on a folder.
-    for path, mount in sorted(filled.items(), key=lambda item: not _named_role(item[0])):
-        notes += mount.leftovers(f"file_mounts.{path}.")
-        role = _role(path, mount)
-        if role and role not in replaced:
-            replaced[role] = path
-            continue
-        for target, source in _sources(path, mount, notes).items():
-            copies[target.removeprefix("~/sky_workdir/")] = _fill(source, envs, notes)
-    return copies, replaced
+@dataclass
+class Mounts:
+    """What the mounts became, with the lines that each script needs for that."""
+
+    copies: dict[str, str] = field(default_factory=dict)
+    checkpoint_dir: str | None = None
+    setup: list[str] = field(default_factory=list)
+    run: list[str] = field(default_factory=list)
 
 
-def _named_role(path: str) -> str | None:
-    if re.search("checkpoint|ckpt", path.lower()):
-        return "CHECKPOINT_DIR"
-    return "OUTPUT_DIR" if re.search(r"\bout\b|output|result|artifact", path.lower()) else None
-
-
-def _role(path: str, mount: SkyMount) -> str | None:
-    if mount.mode.upper() == "COPY" or not all(map(is_url, mount.source)):
+def fill(text: str, envs: Mapping[str, str | None], label: str, notes: list[str]) -> str | None:
+    """With the task's variables put in, as SkyPilot does. None if that leaves no path."""
+    names = dict.fromkeys(braced or bare for braced, bare in _VARIABLE.findall(text))
+    declared = {name: envs[name] for name in names if name in envs}
+    filled = _VARIABLE.sub(
+        lambda match: (declared.get(match[1] or match[2], match[0]) or "")[:_MAX_PATH_CHARACTERS],
+        text,
+    )
+    if None in declared.values() or re.fullmatch(r"\s*|\w+://(/.*)?", filled):
+        options = [f"--env {name}=VALUE" for name, value in declared.items() if not value]
+        step = f"convert again with {' '.join(options)}" if options else "give it a path"
+        notes.append(f"{label} was left out, because {shown(text)} is not filled in; {step}")
         return None
-    if mount.source:
-        return _named_role(path)
+    notes += [f"{label}: ${name} was filled in, and ignores `submit --env`" for name in declared]
+    notes += [
+        f"{label}: ${name} is not under envs, so it stays as written"
+        for name in names
+        if name not in declared
+    ]
+    return filled
+
+
+def convert_mounts(
+    mounts: Mapping[str, SkyMount],
+    envs: Mapping[str, str | None],
+    seen_by_setup: str,
+    notes: list[str],
+) -> Mounts:
+    """`seen_by_setup` is the text from which `setup` could learn a path."""
+    placed = {}
+    for typed, mount in mounts.items():
+        notes += mount.leftovers(f"file_mounts.{typed}.")
+        in_home = re.sub(r"^\$(HOME|\{HOME\})(?=/)", "~", typed)
+        if path := fill(in_home, envs, f"file_mounts: {shown(typed)}", notes):
+            placed[posixpath.normpath(path)] = mount
+    # A mount at the workdir's own path takes its place, and the others then lie inside that.
+    if SKY_WORKDIR not in placed:
+        placed = {path.removeprefix(f"{SKY_WORKDIR}/"): mount for path, mount in placed.items()}
+
+    claims = {path: claim for path, mount in placed.items() if (claim := _claim(path, mount))}
+    checkpoint = max(claims, key=claims.__getitem__, default=None)
+    outputs = [path for path in claims if path != checkpoint and is_for_writing(path)]
+    result = Mounts()
+    if checkpoint:
+        _keep_checkpoints(result, checkpoint, placed[checkpoint], seen_by_setup, notes)
+    else:
+        notes.append(
+            "the task mounts no bucket to save in, so an eviction starts it over, and its files "
+            "go with the machine: set checkpoint.dir to its trainer's folder, and write results "
+            "to $OUTPUT_DIR. With no checkpoint it pages after checkpoint.page_after"
+        )
+    for path in outputs:
+        below = "/" + re.sub(r"\W+", "-", path).strip("-") if len(outputs) > 1 else ""
+        _keep_outputs(result, path, below, seen_by_setup, notes)
+    for path, mount in placed.items():
+        if path != checkpoint and path not in outputs:
+            result.copies |= _copies(path, mount, envs, notes)
+    return result
+
+
+def is_for_writing(path: str) -> bool:
+    return bool(_CHECKPOINTS.search(path) or _RESULTS.search(path))
+
+
+def _claim(path: str, mount: SkyMount) -> int:
+    """How likely it is that the job saves there. 0 is for a mount that it only reads."""
+    # A source that is only a variable may still turn out to be a bucket.
+    is_local = any(each and not is_url(each) and each[0] != "$" for each in mount.source)
+    if mount.mode.upper() == "COPY" or is_local:
+        return 0
+    if _CHECKPOINTS.search(path):
+        return 4
     # With no source the bucket starts empty, so it is there to be written to.
-    return _named_role(path) or (None if "data" in path.lower() else "CHECKPOINT_DIR")
+    is_new = not any(mount.source)
+    if is_new and _CHECKPOINTS.search(mount.name or ""):
+        return 3
+    if _RESULTS.search(path):
+        return 2
+    return int(is_new and "data" not in path.lower())
 
 
-def _sources(path: str, mount: SkyMount, notes: list[str]) -> dict[str, str]:
+def _keep_checkpoints(
+    result: Mounts, path: str, mount: SkyMount, seen_by_setup: str, notes: list[str]
+) -> None:
     label = f"file_mounts: {shown(path)}"
-    sources = mount.source
-    if not sources and mount.name and (scheme := _STORE_SCHEMES.get((mount.store or "").lower())):
-        sources = [f"{scheme}://{mount.name}"]
-    if not sources:
+    result.checkpoint_dir = path
+    is_in_setup = _mentions(path, seen_by_setup)
+    # Outside the workdir, checkpoint.dir has to be empty after `setup`.
+    if (is_in_setup and path.startswith(("/", "~"))) or not _may_hold_checkpoints(path):
+        result.checkpoint_dir = _CHECKPOINT_FOLDER
+        result.setup += _link(path, f'"$PWD"/{_CHECKPOINT_FOLDER}')
+        label += f" is a link to {_CHECKPOINT_FOLDER}, which"
+    notes.append(
+        f"{label} is now checkpoint.dir: it outlives evictions in the deployment's bucket, but "
+        "for the older saves of a series. Fetch it with `supervisorctl pull --checkpoint`"
+    )
+    step = "; `submit --from URL` starts it from there" if any(mount.source) else ""
+    notes.append(
+        f"file_mounts: {shown(path)} starts empty, and your own storage is neither read nor "
+        f"written{step}"
+    )
+    if is_in_setup:
+        notes.append(f"setup: {shown(path)} is restored only after setup, in place of what it left")
+
+
+def _may_hold_checkpoints(path: str) -> bool:
+    try:
+        Checkpoint(dir=path)
+    except ValidationError:
+        return False
+    return True
+
+
+def _keep_outputs(
+    result: Mounts, path: str, below: str, seen_by_setup: str, notes: list[str]
+) -> None:
+    target = f'"$OUTPUT_DIR"{below}'
+    result.run += _link(path, target)
+    if _mentions(path, seen_by_setup):  # which comes before there is an $OUTPUT_DIR
+        result.setup += _link(path, f'"$PWD"/{_SETUP_OUTPUTS}{below}')
+        result.run.append(f"cp -Rn {_SETUP_OUTPUTS}{below}/. {target}")
+    notes.append(
+        f"file_mounts: {shown(path)} is now a link to $OUTPUT_DIR{below}, which starts empty and "
+        "is restored only with a checkpoint. Fetch it with `supervisorctl pull`"
+    )
+
+
+def _mentions(path: str, text: str) -> bool:
+    tail = re.sub("^~", "", path)  # whichever way the text spells the home folder
+    start = "" if tail != path else r"(?<![\w.-])"
+    return bool(re.search(rf"{start}{re.escape(tail)}(?![\w.-])", text))
+
+
+def _link(path: str, target: str) -> list[str]:
+    word = "~/" + shlex.quote(path[2:]) if path.startswith("~/") else shlex.quote(path)
+    word = f"./{word}" if path.startswith("-") else word
+    # Given a real folder, `ln` would put the link inside it, and nothing would be stored.
+    return [
+        f"if [ -d {word} ] && [ ! -L {word} ]; then rmdir {word} || exit; fi",
+        f'mkdir -p {target} "$(dirname {word})" && ln -sfn {target} {word} || exit',
+    ]
+
+
+def _copies(
+    path: str, mount: SkyMount, envs: Mapping[str, str | None], notes: list[str]
+) -> dict[str, str]:
+    label = f"file_mounts: {shown(path)}"
+    typed = [source for source in mount.source if source]
+    if not typed and mount.name and (scheme := _STORE_SCHEMES.get((mount.store or "").lower())):
+        typed = [f"{scheme}://{mount.name}"]
+    if not typed:
         notes.append(f"{label} has no source to copy and was left out; give its bucket's address")
+    filled = (fill(source, envs, label, notes) for source in typed)
+    sources = [_AZURE_URL.sub(r"az://\2@\1", source) for source in filled if source]
+    if not sources:
         return {}
-    sources = [_AZURE_URL.sub(r"az://\2@\1", source) for source in sources]
     if is_url(sources[0]) and sources[0].partition("://")[0] not in BUCKET_SCHEMES:
         notes.append(f"{label} was left out: only s3://, gs:// and az:// can be copied")
         return {}
     if mount.mode.upper() != "COPY":
-        notes.append(f"{label} is copied in, not mounted: what the job writes there is not kept")
-    if mount.name and not is_url(sources[0]):
-        notes.append(f"{label} is uploaded with the job; the bucket {shown(mount.name)} is unused")
-    if len(sources) == 1:
+        notes.append(
+            f"{label} is copied in whole before setup, not mounted: it must fit on the disk, and "
+            "what the job writes there is not kept"
+        )
+    if is_url(sources[0]):
+        notes.append(f"{label} is read with the machine's identity, not with your credentials")
+    elif mount.name:
+        notes.append(f"{label} is uploaded with the job, up to 1 GiB; its named bucket is unused")
+    if len(typed) == 1:
         return {path: sources[0]}
     return {f"{path}/{PurePosixPath(source).name}": source for source in sources}
-
-
-def _fill(text: str, envs: Mapping[str, str | None], notes: list[str]) -> str:
-    def value(match: re.Match[str]) -> str:
-        name = match[1] or match[2]
-        found = envs.get(name)
-        if found is None or len(found) > 1024:
-            notes.append(f"file_mounts: variables are not filled in; write out {shown(match[0])}")
-            return match[0]
-        notes.append(f"file_mounts: ${name} was filled in now, and will not follow --env")
-        return found
-
-    return _VARIABLE.sub(value, text)
-
-
-def mentions(path: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![\w/.~}})-]){re.escape(path)}(?![\w.$-])")
-
-
-def redirect(run: str, path: str, role: str, known: Collection[str], notes: list[str]) -> str:
-    """Make the script's writes to `path` land in the folder that the variable `role` names."""
-    unquoted = re.sub("[\"']", "", run)
-    if role == "CHECKPOINT_DIR":
-        mount, path = path, _trainers_folder(unquoted, path, known)
-        if mentions(mount).search(mentions(path).sub("", unquoted)):
-            notes.append(f"run: what goes elsewhere in {shown(mount)} is not kept; use $OUTPUT_DIR")
-        notes.append(
-            f"file_mounts: {shown(path)} is now $CHECKPOINT_DIR, stored in the deployment's "
-            "bucket. It starts empty: what your bucket holds is neither read nor changed"
-        )
-    else:
-        notes.append(
-            f"file_mounts: {shown(path)} is now $OUTPUT_DIR, which starts empty; fetch it with "
-            "`supervisorctl pull`. Checkpoints to resume from belong in $CHECKPOINT_DIR"
-        )
-    pattern = mentions(path)
-    pieces = _SHELL_PIECE.findall(run)
-    quoting = {piece[0] for piece in pieces if pattern.search(piece) and piece[0] != "#"}
-    is_split = sum(len(pattern.findall(piece)) for piece in pieces) != len(
-        pattern.findall(unquoted)
-    )
-    # Only where a variable is sure to expand can it stand in for the path.
-    is_reassigned = re.search(rf"(?<![\w-]){role}=(?!{pattern.pattern})", unquoted)
-    if not quoting or "'" in quoting or is_split or "<<" in run or is_reassigned:
-        notes.append(f"run: links {shown(path)} to ${role}, so it must be allowed to write there")
-        return _link(path, role) + run
-    notes.append(f"run: {shown(path)} was replaced by ${role}; do so too if your code names it")
-    return "".join(
-        pattern.sub(f"${{{role}}}" if piece[0] == '"' else f'"${role}"', piece) for piece in pieces
-    )
-
-
-def _trainers_folder(run: str, path: str, known: Collection[str]) -> str:
-    """Tasks often give their trainer a folder below the mount, such as one for each task id."""
-    # Some trainers save among their logs, so those count when nothing else goes to the mount.
-    if mentions(path).search(without_side_folders := _SIDE_FOLDER.sub("", run)):
-        run = without_side_folders
-    below = rf"{mentions(path).pattern}((?:/[\w.${{}}-]+)*)"
-    by_id = (re.match(r".*\$\{?SKYPILOT_TASK_ID[^/]*", rest) for rest in re.findall(below, run))
-    found = {match[0] for match in by_id if match} or set(
-        re.findall(rf"(?i:dir|directory|folder)[= ]+[\"']?{below}", run)
-    )
-    if len(found) != 1:
-        return path
-    [rest] = found
-    # The link is made before the script runs, when its own variables are not yet set.
-    needed = {braced or bare for braced, bare in _VARIABLE.findall(rest)}
-    return path + rest if needed <= {"SKYPILOT_TASK_ID", *known} else path
-
-
-def _link(path: str, role: str) -> str:
-    word = ""
-    for index, piece in enumerate(re.split(r"(^~(?=/)|\$\{\w+\}|\$\w+)", path)):
-        if index % 2:
-            word += '"$HOME"' if piece == "~" else f'"{piece}"'
-        elif piece:
-            word += shlex.quote(piece)
-    # Given a real folder, `ln` would put the link inside it, and nothing would be stored.
-    return (
-        f"if [ -d {word} ] && [ ! -L {word} ]; then rmdir {word} || exit; fi\n"
-        f'mkdir -p "$(dirname {word})" && ln -sfn "${role}" {word} || exit\n'
-    )

@@ -1,6 +1,5 @@
 """Converts the `resources` section of a SkyPilot task."""
 
-import math
 import re
 from typing import Annotated, Any
 
@@ -9,7 +8,29 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from providers.registry import CLOUDS
 from supervisor.files.errors import shown
 from supervisor.files.fields import one_or_many
+from supervisor.files.job import JobFile
 from supervisor.files.job_sections import Resources
+from supervisor.files.skypilot_gpus import our_names, with_stand_ins
+
+# What SkyPilot takes when a task does not say. Ours is the cheapest machine, and a smaller disk.
+_DEFAULT_DISK_GB = 256
+_DEFAULT_CPUS = 8
+_DEFAULT_GB_PER_CPU = 4
+# GCP refuses a disk that is smaller than its image, and this is our default there.
+_LEAST_DISK_GB = 150
+
+_OWN_CLUSTERS = ("kubernetes", "k8s", "slurm", "ssh")
+_IMAGE_SHAPES = {
+    "aws": "ami-[0-9a-f]+",
+    "gcp": "projects/.+",
+    "azure": "/subscriptions/.+|/CommunityGalleries/.+|[^:/]+(:[^:/]+){3}",
+}
+_INSTEAD = {
+    "autostop": "the machine is removed when run ends",
+    "ports": "reach a port with `supervisorctl forward`",
+    "service": "run becomes one job, with no endpoint and no replicas",
+    "network_tier": "a job on several nodes gets its machines' fast network by itself",
+}
 
 
 class SkySection(BaseModel):
@@ -27,6 +48,7 @@ class SkySection(BaseModel):
     def leftovers(self, prefix: str) -> list[str]:
         return [
             f"{shown(prefix + key, 200)[1:-1]} has no counterpart and was left out"
+            + (f"; {_INSTEAD[key]}" if key in _INSTEAD else "")
             for key in self.model_extra or {}
         ]
 
@@ -65,14 +87,15 @@ class SkyCandidate(SkySection):
 
 
 class SkyResources(SkyCandidate):
+    labels: dict[str, str | None] = Field(default={}, max_length=100)
     any_of: list[SkyCandidate] = Field(default=[], max_length=256)
     ordered: list[SkyCandidate] = Field(default=[], max_length=256)
 
 
 def convert_resources(sky: SkyResources, nodes: int, notes: list[str]) -> dict[str, Any]:
-    """The job file's `container`, `resources` and `policy`."""
+    """The job file's `labels`, `container`, `resources` and `policy`."""
     notes += sky.leftovers("resources.")
-    if sky.ordered or isinstance(sky.accelerators, list):
+    if sky.ordered or (isinstance(sky.accelerators, list) and len(sky.accelerators) > 1):
         notes.append("resources: the order of choices is not kept; pools rank by expected cost")
     candidates = []
     for choice in [*sky.any_of, *sky.ordered]:
@@ -85,7 +108,21 @@ def convert_resources(sky: SkyResources, nodes: int, notes: list[str]) -> dict[s
     supported = [each for each in candidates if _is_supported(each, notes)]
     if not supported:
         notes.append("resources.infra: no named cloud is left, so any configured one may be used")
-    resources = _choices(supported or candidates, notes) | _sizes(supported or candidates, notes)
+    chosen = supported or candidates
+    container, image_id = _image(chosen, notes)
+    resources = _choices(chosen, notes) | _sizes(chosen, notes)
+    if image_id:
+        resources |= _machine_image(image_id, resources.get("infra"), notes)
+    elif resources["disk_size"] < _LEAST_DISK_GB:
+        resources["disk_size"] = _LEAST_DISK_GB
+        notes.append(f"resources.disk_size became {_LEAST_DISK_GB}, to hold the provider's image")
+    if not image_id and not container:
+        notes.append("the job runs as root on the provider's image, Ubuntu 24.04 with Python 3.12")
+    if "accelerators" in resources and "instance_type" not in resources:
+        places = one_or_many(resources.get("infra", []))
+        clouds = list(dict.fromkeys(place.partition("/")[0] for place in places))
+        gpus = with_stand_ins(one_or_many(resources["accelerators"]), clouds, bool(image_id), notes)
+        resources["accelerators"] = _one_or_list(gpus)
     if limits := [each.max_hourly_cost for each in candidates if each.max_hourly_cost]:
         resources["max_hourly_cost"] = _plain(max(limits) * nodes)
         if nodes > 1 or len(set(limits)) > 1:
@@ -93,14 +130,24 @@ def convert_resources(sky: SkyResources, nodes: int, notes: list[str]) -> dict[s
                 "resources.max_hourly_cost is for all nodes together here, so it became "
                 f"{nodes} x {max(limits):g}"
             )
-    image = _image(supported or candidates, notes)
-    if image and not image.startswith("docker:"):
-        resources["image_id"], image = image, None
     return {
-        "container": image and image.removeprefix("docker:"),
+        "labels": _labels(sky, notes),
+        "container": container,
         "resources": resources,
-        "policy": _market(supported or candidates, notes) | _retries(candidates, notes),
+        "policy": _market(chosen, notes) | _retries(candidates, notes),
     }
+
+
+def _labels(sky: SkyResources, notes: list[str]) -> dict[str, str]:
+    labels: dict[str, str] = {}
+    for name, value in sky.labels.items():
+        try:
+            labels = JobFile.model_validate({"run": "x", "labels": labels | {name: value}}).labels
+        except ValidationError:
+            notes.append(f"resources.labels: {shown(name)} is no valid label, and was left out")
+    if labels:
+        notes.append("resources.labels now label the job, and are not put on its machines")
+    return labels
 
 
 def _parts(sky: SkyCandidate) -> list[str]:
@@ -109,11 +156,19 @@ def _parts(sky: SkyCandidate) -> list[str]:
     return [(part or "").strip("* ").lower() for part in [*parts, "", ""][:3]]
 
 
+def _is_foreign(sky: SkyCandidate) -> bool:
+    return _parts(sky)[0] not in ("", *CLOUDS)
+
+
 def _is_supported(sky: SkyCandidate, notes: list[str]) -> bool:
     cloud = _parts(sky)[0]
-    if cloud and cloud not in CLOUDS:
+    if _is_foreign(sky):
         notes.append(f"resources: the cloud {shown(cloud)} is not supported and was left out")
-    return not cloud or cloud in CLOUDS
+    if cloud in _OWN_CLUSTERS:
+        notes.append("resources: the job will not have that cluster's shared folders or software")
+    elif _is_foreign(sky) and not sky.image_id:
+        notes.append("resources: setup must install what that cloud's image had, such as PyTorch")
+    return not _is_foreign(sky)
 
 
 def _infra(sky: SkyCandidate, notes: list[str]) -> list[str]:
@@ -137,24 +192,28 @@ def _accelerators(sky: SkyCandidate, notes: list[str]) -> list[str]:
     given = sky.accelerators or []
     if isinstance(given, dict):
         given = [name if count is None else f"{name}:{count}" for name, count in given.items()]
-    found = []
-    for item in one_or_many(given):
-        if match := re.fullmatch(r"(.+):([0-9]{0,4}\.[0-9]+)", item):
-            whole = f"{match[1]}:{math.ceil(float(match[2]))}"
-            notes.append(f"resources.accelerators: {shown(item)} was rounded up to {shown(whole)}")
-            item = whole
-        if item.lower().startswith("tpu"):
-            notes.append(f"resources.accelerators: no pool will fit {shown(item)}; choose a GPU")
-        found.append(item)
-    return found
+    return [name for item in one_or_many(given) for name in our_names(item, notes)]
+
+
+def _instance_type(sky: SkyCandidate, notes: list[str]) -> list[str]:
+    if sky.instance_type and _is_foreign(sky):
+        notes.append(
+            f"resources.instance_type: {shown(sky.instance_type)} is another cloud's and was left "
+            "out; ask for its accelerators, cpus and memory"
+        )
+        return []
+    return [sky.instance_type] if sky.instance_type else []
+
+
+def _one_or_list(values: list[str]) -> str | list[str]:
+    distinct = list(dict.fromkeys(values))
+    return distinct if len(distinct) > 1 else distinct[0]
 
 
 def _choices(candidates: list[SkyResources], notes: list[str]) -> dict[str, Any]:
     columns = {
         "accelerators": [_accelerators(each, notes) for each in candidates],
-        "instance_type": [
-            [each.instance_type] if each.instance_type else [] for each in candidates
-        ],
+        "instance_type": [_instance_type(each, notes) for each in candidates],
         "infra": [_infra(each, notes) for each in candidates],
     }
     varying = [key for key, column in columns.items() if any(row != column[0] for row in column)]
@@ -166,8 +225,7 @@ def _choices(candidates: list[SkyResources], notes: list[str]) -> dict[str, Any]
     merged = {}
     for key, column in columns.items():
         if all(column):
-            values = list(dict.fromkeys(value for row in column for value in row))
-            merged[key] = values if len(values) > 1 else values[0]
+            merged[key] = _one_or_list([value for row in column for value in row])
         elif any(column):
             notes.append(f"resources.{key} was left out, because one of the choices allows any")
     return merged
@@ -175,8 +233,9 @@ def _choices(candidates: list[SkyResources], notes: list[str]) -> dict[str, Any]
 
 def _sizes(candidates: list[SkyResources], notes: list[str]) -> dict[str, Any]:
     sizes = {}
+    needs = [_needs(each, notes) for each in candidates]
     for key, pick in (("cpus", min), ("memory", min), ("disk_size", max)):
-        values = {_size(key, getattr(each, key), notes) for each in candidates}
+        values = {each[key] for each in needs}
         if chosen := _plain(pick(values)):
             sizes[key] = chosen
         if len(values) > 1:
@@ -184,11 +243,30 @@ def _sizes(candidates: list[SkyResources], notes: list[str]) -> dict[str, Any]:
     return sizes
 
 
+def _needs(sky: SkyCandidate, notes: list[str]) -> dict[str, float]:
+    cpus = _size("cpus", sky.cpus, notes)
+    is_plain = not sky.accelerators and not _instance_type(sky, notes)
+    if is_plain and not cpus and not sky.memory:
+        cpus = _DEFAULT_CPUS
+    ratio = re.fullmatch(r"([0-9]{1,4}(?:\.[0-9]+)?)x", sky.memory or "")
+    if ratio and cpus:
+        memory = cpus * float(ratio[1])
+    elif is_plain and not sky.memory:
+        memory = cpus * _DEFAULT_GB_PER_CPU
+        notes.append("resources: cpus and memory that the task leaves open are SkyPilot's defaults")
+    else:
+        memory = _size("memory", sky.memory, notes)
+    if not sky.disk_size:
+        notes.append(f"resources.disk_size is SkyPilot's default of {_DEFAULT_DISK_GB} GB")
+    disk_size = _size("disk_size", sky.disk_size, notes) or _DEFAULT_DISK_GB
+    return {"cpus": cpus, "memory": memory, "disk_size": disk_size}
+
+
 def _size(key: str, typed: str | None, notes: list[str]) -> float:
     if typed is None:
         return 0
     try:
-        size: float = getattr(Resources.model_validate({key: typed}), key)
+        size: float = getattr(Resources.model_validate({key: typed.replace("_", "")}), key)
     except ValidationError:
         notes.append(f"resources.{key}: {shown(typed)} has no counterpart and was left out")
         return 0
@@ -197,24 +275,55 @@ def _size(key: str, typed: str | None, notes: list[str]) -> float:
     return size
 
 
-def _image(candidates: list[SkyResources], notes: list[str]) -> str | None:
-    images: list[str] = []
+def _image(candidates: list[SkyResources], notes: list[str]) -> tuple[str | None, str | None]:
+    """The container's image and the machine's."""
+    containers: list[str] = []
+    machines: list[str] = []
     for each in candidates:
-        given = each.image_id or ""
-        images += given.values() if isinstance(given, dict) else [given]
-        if isinstance(given, dict):
+        given = each.image_id or {}
+        by_region = given if isinstance(given, dict) else {"": given}
+        if by_region.keys() - {"", "docker"}:
             notes.append(
                 "resources.image_id: its regions no longer limit where the job runs; "
                 "set resources.infra"
             )
+        own_containers, own_machines = [], []
+        for region, image in by_region.items():
+            label = f"resources.image_id: {shown(image)}"
+            if image.startswith("skypilot:"):
+                notes.append(f"{label} is SkyPilot's own and was left out")
+            elif image.startswith("docker:") or region == "docker":
+                own_containers.append(image.removeprefix("docker:"))
+            elif not _cloud_of(image) and re.search("[:/]" if _is_foreign(each) else ":", image):
+                notes.append(f"{label} was taken to be a container's image")
+                own_containers.append(image)
+            elif _is_foreign(each):
+                notes.append(f"{label} is another cloud's and was left out")
+            else:
+                own_machines.append(image)
+        containers += own_containers or [""]
+        machines += own_machines or [""]
+    return _only_image(containers, notes), _only_image(machines, notes)
+
+
+def _only_image(images: list[str], notes: list[str]) -> str | None:
     if len(set(images)) > 1:
         listed = ", ".join(shown(image) for image in dict.fromkeys(images) if image)
         notes.append(f"resources.image_id: a job has one image, so these were left out: {listed}")
         return None
-    if images[0].startswith("skypilot:"):
-        notes.append(f"resources.image_id: {shown(images[0])} is SkyPilot's own and was left out")
-        return None
     return images[0] or None
+
+
+def _cloud_of(image: str) -> str | None:
+    return next((name for name, shape in _IMAGE_SHAPES.items() if re.fullmatch(shape, image)), None)
+
+
+def _machine_image(image: str, infra: Any, notes: list[str]) -> dict[str, str]:
+    notes.append("resources.image_id: the image needs bash and Python 3.11 or later")
+    if (cloud := _cloud_of(image)) and not infra:
+        notes.append(f"resources.infra is {cloud}, since the image is one of that cloud's")
+        return {"image_id": image, "infra": cloud}
+    return {"image_id": image}
 
 
 def _market(candidates: list[SkyResources], notes: list[str]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
-import os
-import subprocess
+"""What `convert` makes of a task's keys. test_skypilot_scripts.py runs the converted scripts."""
 
 import pytest
+import yaml
 
 from supervisor.files.errors import FileError
 from supervisor.files.job import load_job
@@ -11,30 +11,10 @@ from supervisor.files.skypilot import convert
 @pytest.fixture
 def converted(write):
     def converted(text, **envs):
-        conversion = convert(write(text, "task.yaml"))
-        return load_job(write(conversion.text), envs), "\n".join(conversion.notes)
+        conversion = convert(write(text, "task.yaml"), envs)
+        return load_job(write(conversion.text)), "\n".join(conversion.notes)
 
     return converted
-
-
-@pytest.fixture
-def bash(tmp_path):
-    """Runs a script with the variables that the agent sets."""
-    folders = {"CHECKPOINT_DIR": tmp_path / "our ckpt", "OUTPUT_DIR": tmp_path / "our out"}
-    for folder in folders.values():
-        folder.mkdir()
-    ours = folders | {
-        "PATH": os.environ["PATH"],
-        "HOME": tmp_path,
-        "SPOT_JOB_ID": "j-1",
-        "NODE_RANK": "1",
-        "NUM_NODES": "2",
-        "SPOT_NODE_IPS": "10.0.0.1\n10.0.0.2",
-        "SPOT_NUM_GPUS": "8",
-    }
-    return lambda script: subprocess.check_output(
-        ["bash", "-e", "-o", "pipefail", "-c", script], env=ours, cwd=tmp_path, text=True
-    )
 
 
 def test_a_typical_managed_job_carries_over(converted, tmp_path):
@@ -92,8 +72,10 @@ def test_a_typical_managed_job_carries_over(converted, tmp_path):
         "conf.yaml": str(tmp_path / "task.yaml"),
         "/models": "gs://weights",
     }
-    assert job.run.endswith('python train.py --output_dir "$CHECKPOINT_DIR"')
-    assert "is now $CHECKPOINT_DIR" in notes
+    assert job.checkpoint.dir == "/checkpoint"
+    assert job.run.endswith("python train.py --output_dir /checkpoint/$SKYPILOT_TASK_ID")
+    assert "is now checkpoint.dir" in notes
+    assert "checkpoint.dir is not shared" in notes
     assert "hunter2" not in notes + (tmp_path / "job.yaml").read_text()
 
 
@@ -105,71 +87,120 @@ def test_use_spot_defaults_to_false_and_a_null_env_stays_required(converted):
         converted("run: x\nenvs: {A: null}")
 
 
-def test_the_converted_job_still_gets_skypilots_variables(converted, bash):
-    job, _ = converted("""
-        num_nodes: 2
-        setup: printenv SKYPILOT_TASK_ID; printenv SKYPILOT_NUM_NODES
-        run: |
-          for name in TASK_ID NODE_RANK NODE_IPS NUM_NODES NUM_GPUS_PER_NODE; do
-            printenv SKYPILOT_$name
-          done
-    """)
-    assert bash(job.setup).split() == ["j-1", "2"]
-    assert bash(job.run).splitlines() == ["j-1", "1", "10.0.0.1", "10.0.0.2", "2", "8"]
+@pytest.mark.parametrize(
+    ("mounts", "folder"),
+    [
+        ("file_mounts: {/ckpt/: {name: b}}", "/ckpt"),
+        ("file_mounts: {/results: {source: 'r2://b', mode: MOUNT_CACHED}}", "/results"),
+        ("file_mounts: {/output: {name: b}, ~/checkpoints: {source: 's3://b'}}", "~/checkpoints"),
+        ("file_mounts: {/outputs: {name: a}, /bucket: {name: my-checkpoints}}", "/bucket"),
+        ("file_mounts: {/data: {name: a}, /notebook: {name: $B}}\nenvs: {B: ''}", "/notebook"),
+        ("file_mounts: {$HOME/ckpt: {source: '${B}'}}\nenvs: {B: ''}", "~/ckpt"),
+        ("file_mounts: {~/sky_workdir/runs: {name: b}}\nsetup: mkdir runs/a", "runs"),
+        ("volumes: {/mnt/checkpoints: my-volume}", "/mnt/checkpoints"),
+        ("file_mounts: {/ckpt: 's3://b', /output: {source: task.yaml}}", None),
+        ("file_mounts: {/weights: {source: 's3://b'}}", None),
+    ],
+)
+def test_the_mount_that_is_saved_in_becomes_checkpoint_dir(converted, mounts, folder):
+    job, notes = converted(f"run: x\n{mounts}")
+    assert job.checkpoint.dir == folder
+    assert ("an eviction starts it over" in notes) == (folder is None)
+
+
+@pytest.mark.parametrize("value", ["''", "null"])
+@pytest.mark.parametrize("source", ["${B}", "s3://$B/v2"])
+def test_a_source_that_waits_for_a_variable_is_left_out_until_it_is_given(write, value, source):
+    task = write(f"run: x\nenvs: {{B: {value}}}\nfile_mounts: {{/data: {{source: '{source}'}}}}")
+    without = convert(task)
+    assert "file_mounts" not in yaml.safe_load(without.text)
+    assert "convert again with --env B=VALUE" in "\n".join(without.notes)
+    given = "s3://corpus/v2" if source == "${B}" else "corpus"
+    job = yaml.safe_load(convert(task, {"B": given}).text)
+    assert (job["file_mounts"], job["envs"]) == ({"/data": "s3://corpus/v2"}, {"B": given})
+
+
+def test_a_secret_fills_in_no_path_and_is_never_written(write):
+    task = write("run: x\nsecrets: {T: hunter2}\nworkdir: {url: 'https://$T@example.com/r.git'}")
+    assert "hunter2" not in repr(convert(task))
+    assert "hunter3" not in repr(convert(task, {"T": "hunter3"}))
+
+
+def test_an_unquoted_boolean_is_passed_as_skypilot_passes_it(converted):
+    job, notes = converted("run: x\nenvs: {A: true, B: 'true', C: off, D: yes}", D="yes")
+    assert job.envs == {"A": "True", "B": "true", "C": "False", "D": "yes"}
+    assert "'A' became True" in notes
 
 
 @pytest.mark.parametrize(
-    "rest",
+    ("resources", "gpus", "named"),
     [
-        "run: echo 1 > MOUNT/model.pt",
-        'run: echo 1 > "MOUNT/model.pt"',
-        "run: echo 1 > 'MOUNT/model.pt'",
-        "run: |\n  # it's saved below\n  cd MOUNT; echo 1 > model.pt",
-        "run: |\n  bash <<'END'\n  echo 1 > MOUNT/model.pt\n  END",
-        "run: bash train.sh",
-        "run: echo 1 > MOUNT/${SKYPILOT_TASK_ID}/model.pt",
-        "run: echo 1 > 'MOUNT'/$SKYPILOT_TASK_ID/model.pt",
-        'run: save() { echo 1 > "$2/model.pt"; }; save --output_dir MOUNT/bert',
-        'run: save() { echo 1 > "$2/model.pt"; }; save --to MOUNT --logging_dir MOUNT/logs',
-        'run: save() { echo 1 > "$2/model.pt"; }; save --dir MOUNT/a --cache-dir=MOUNT/b',
-        "run: echo 1 > MOUNT/model.pt; true --log_dir MOUNT/tb/$SKYPILOT_TASK_ID",
-        'run: save() { echo 1 > "$2/model.pt"; }; save --logdir MOUNT/bert',
-        "run: CHECKPOINT_DIR=$HOME; echo 1 > MOUNT/model.pt",
-        'envs: {OUTPUT_DIR: MOUNT/bert}\nrun: echo 1 > "$OUTPUT_DIR/model.pt"',
-        'envs: {CHECKPOINT_DIR: MOUNT}\nrun: echo 1 > "$CHECKPOINT_DIR/model.pt"',
+        ("accelerators: H100-SXM:8", "H100:8", "is called H100 here"),
+        ("accelerators: A100_SXM4_80GB", "A100-80GB:1", "is called A100-80GB"),
+        ("accelerators: {nvidia-a100-40gb: 2}", "A100:2", "is called A100 here"),
+        ("accelerators: RTX4090:1", "RTX4090:1 L4:1 A10G:1", "added L4:1 and A10G:1"),
+        ("accelerators: RTX6000-Ada:4", "RTX6000ADA:4 L40S:4", "added L40S:4"),
+        ("accelerators: [RTX4090, H100]", "RTX4090:1 H100:1", "not known to be sold"),
+        ("accelerators: A10G, infra: gcp", "A10G:1 L4:1", "not known to be sold on gcp"),
+        ("accelerators: V100:2", "V100:2 L4:2", "needs a resources.image_id"),
+        ("accelerators: V100, image_id: ami-1", "V100:1", "resources.infra is aws"),
+        ("accelerators: H200:1", "H200:1", "a machine has 8 of them"),
+        ("accelerators: tpu-v4-8", "tpu-v4-8:1", "no pool will fit"),
+        ("accelerators: 'nvidia:141GB+:8'", "H200:8 B200:8 B300:8", "that have that memory"),
+        ("accelerators: 24GB", "L4:1 A10G:1", "that have that memory"),
     ],
 )
-def test_what_went_to_the_checkpoint_bucket_lands_in_ours(converted, bash, tmp_path, rest):
-    mount = str(tmp_path / "mnt/checkpoint")
-    (tmp_path / "train.sh").write_text(f"echo 1 > {mount}/model.pt")
-    job, _ = converted(f"file_mounts:\n  MOUNT: {{name: b}}\n{rest}".replace("MOUNT", mount))
-    for _attempt in range(2):
-        bash(job.run)
-        assert os.listdir(tmp_path / "our ckpt") == ["model.pt"]
+def test_gpus_get_our_names_and_the_nearest_that_are_sold(converted, resources, gpus, named):
+    job, notes = converted(f"run: x\nresources: {{{resources}}}")
+    assert " ".join(map(str, job.resources.accelerators)) == gpus
+    assert named in notes
 
 
-def test_results_go_to_the_output_folder_and_similar_paths_are_left_alone(
-    converted, bash, tmp_path
-):
-    job, _ = converted("""
-        file_mounts:
-          ~/outputs: {source: "s3://b"}
-          /checkpoint: {name: c}
-        run: touch ~/outputs/a; echo /checkpoints ./checkpoint s3://checkpoint /checkpoint
-    """)
-    assert bash(job.run) == f"/checkpoints ./checkpoint s3://checkpoint {tmp_path}/our ckpt\n"
-    assert os.listdir(tmp_path / "our out") == ["a"]
+@pytest.mark.parametrize(
+    ("resources", "container", "image_id"),
+    [
+        ("cloud: runpod, image_id: 'team/torch:2.4'", "team/torch:2.4", None),
+        ("infra: k8s, image_id: team/torch", "team/torch", None),
+        ("image_id: 'ubuntu:24.04'", "ubuntu:24.04", None),
+        ("image_id: {docker: team/torch, us-east-1: ami-1}", "team/torch", "ami-1"),
+        ("cloud: nebius, image_id: ubuntu22.04-cuda12", None, None),
+        ("cloud: azure, image_id: 'maker:offer:sku:1'", None, "maker:offer:sku:1"),
+        ("image_id: projects/p/global/images/i", None, "projects/p/global/images/i"),
+        ("cloud: aws, image_id: 123456789012/trainer", None, "123456789012/trainer"),
+    ],
+)
+def test_an_image_is_told_from_a_containers(converted, resources, container, image_id):
+    job, _ = converted(f"run: x\nresources: {{{resources}}}")
+    assert (job.container and job.container.image, job.resources.image_id) == (container, image_id)
 
 
-def test_setup_keeps_the_variables_that_left_envs(converted, bash):
-    job, notes = converted("""
-        envs: {CKPT: /checkpoint/a, OUTPUT_DIR: my results}
-        file_mounts: {/checkpoint: {name: b}}
-        setup: echo "$CKPT/*" "${OUTPUT_DIR}/*"
-        run: x
-    """)
-    assert bash(job.setup) == "/checkpoint/a/* my results/*\n"
-    assert "not mounted during setup" in notes
+@pytest.mark.parametrize(
+    ("resources", "sizes"),
+    [
+        ("", (8, 32, 256)),
+        ("cpus: 2+, disk_size: 1_000", (2, 8, 1000)),
+        ("cpus: 16, memory: 2x", (16, 32, 256)),
+        ("memory: 64+", (0, 64, 256)),
+        ("accelerators: L4", (0, 0, 256)),
+        ("accelerators: L4, disk_size: 60", (0, 0, 150)),
+        ("accelerators: L4, disk_size: 60, image_id: ami-1", (0, 0, 60)),
+    ],
+)
+def test_what_a_task_leaves_open_is_as_large_as_in_skypilot(converted, resources, sizes):
+    ours = converted(f"run: x\nresources: {{{resources}}}")[0].resources
+    assert (ours.cpus, ours.memory, ours.disk_size) == sizes
+
+
+def test_labels_carry_over_where_they_are_valid(converted):
+    job, notes = converted("run: x\nresources: {labels: {team: vision, 'a b': c}}")
+    assert job.labels == {"team": "vision"}
+    assert "'a b' is no valid label" in notes
+
+
+def test_a_script_with_tabs_and_trailing_spaces_stays_readable(write):
+    text = convert(write("run: |\n  a \n  \tb\n  \n  c\n")).text
+    assert "run: |\n" in text
+    assert yaml.safe_load(text)["run"].endswith("\na \n\tb\n\nc\n")
 
 
 def test_choices_merge_and_inherit_and_the_widening_is_named(converted):
@@ -210,15 +241,29 @@ def test_choices_merge_and_inherit_and_the_widening_is_named(converted):
         ("resources: {cpus: 4}", "at least"),
         ("resources: {image_id: {us-east-1: ami-1, us-west-2: ami-2}}", "'ami-1', 'ami-2'"),
         ("resources: {image_id: 'skypilot:gpu-ubuntu-2004'}", "SkyPilot's own"),
-        ("workdir: {url: 'https://example.com/r.git'}", "git URL"),
+        ("workdir: {url: 'https://example.com/r.git'}", "clones it on each new machine"),
+        ("workdir: $W\nenvs: {W: ''}", "--env W=VALUE"),
+        ("volumes: {/data: corpus}", "volumes: '/data' was left out"),
+        ("resources: {cloud: lambda, instance_type: gpu_1x}", "'gpu_1x' is another cloud's"),
+        ("resources: {infra: slurm/a}", "that cluster's shared folders"),
+        ("secrets: {A: ''}", "may not be empty"),
         ("file_mounts: {/d: 'r2://b'}", "'/d' was left out"),
         ("file_mounts: {/data: {name: b}}", "no source to copy"),
         ("file_mounts: {/d: {source: 's3://b'}}", "is not kept"),
         ("file_mounts: {/ckpt: {name: b, persistent: false}}", "/ckpt.persistent"),
-        ("file_mounts: {/ckpt: {name: b}}\nsetup: ls /ckpt", "not mounted during setup"),
-        ("envs: {MASTER_PORT: 1}", "'MASTER_PORT' was left out"),
+        ("file_mounts: {/ckpt: {name: b}}\nsetup: ls /ckpt", "restored only after setup"),
+        ("envs: {MASTER_PORT: 1}", "the scripts now export your value"),
         ("envs: {HF_TOKEN: a}", "move it under secrets"),
-        ("num_nodes: 2\nsetup: echo $SKYPILOT_SETUP_NODE_RANK", "SKYPILOT_SETUP_NODE_RANK"),
+        ("num_nodes: 2\nsetup: echo $SKYPILOT_SETUP_NODE_RANK", "_NODE_RANK is unset"),
+        ("setup: echo $SKYPILOT_CLUSTER_INFO", "SKYPILOT_CLUSTER_INFO has no counterpart"),
+        ("setup: cd .. && ls", "above the workdir"),
+        ("envs: {A: /home/ubuntu/a}", "scripts run as root"),
+        ("setup: ~/sky_templates/ray/start_cluster", "SkyPilot's own folders"),
+        ("setup: gsutil cp gs://b/a .", "not your credentials"),
+        ("setup: sleep infinity", "never ends"),
+        ("setup: bash absent.sh", "could not read 'absent.sh'"),
+        ("envs: {A: b}\nsetup: echo export A=c >> ~/.bashrc", "A in ~/.bashrc now outranks"),
+        ("setup: uv pip install a; uv venv", "no environment is active"),
         ("setup: conda activate a", "uses conda"),
     ],
 )
@@ -230,19 +275,16 @@ def test_whatever_has_no_counterpart_is_named(converted, lines, named):
     ("text", "message"),
     [
         ("setup: x", "run: is required"),
+        ("run: ' '", "run: is required"),
+        pytest.param("run: " + "x" * 100_001, "run: is longer than the limit", id="long"),
         ("name: pipeline\n---\nrun: x", "second YAML document"),
         ("run: x\nresources:\n  use_spot: maybe", "task.yaml:3: resources.use_spot"),
-        ("run: x\nresources:\n  accelerators: 40GB+", "task.yaml:3: resources.accelerators"),
+        ("run: x\nresources:\n  accelerators: A100:many", "task.yaml:3: resources.accelerators"),
     ],
 )
 def test_a_task_that_cannot_become_a_job_is_refused(write, text, message):
     with pytest.raises(FileError, match=message):
         convert(write(text, "task.yaml"))
-
-
-def test_a_converted_script_carries_on_past_a_failure_as_it_did_before(converted, bash):
-    job, _ = converted("setup: 'false; echo set up'\nrun: 'false | cat; echo ran'")
-    assert (bash(job.setup), bash(job.run)) == ("set up\n", "ran\n")
 
 
 def test_an_azure_source_keeps_its_storage_account(converted):

@@ -38,15 +38,17 @@ def schema() -> None:
 
 @click.command()
 @file_argument
+@env_option
 @json_option
-def convert(file: Path, as_json: bool) -> None:
+def convert(file: Path, envs: dict[str, str], as_json: bool) -> None:
     """Turn a SkyPilot task into a job file.
 
     The job file goes to stdout. Notes on what changed or has no counterpart go to stderr.
+    Give --env for the variables in the task's workdir and file_mounts, which are filled in now.
     """
     from supervisor.files import skypilot
 
-    conversion = skypilot.convert(file)
+    conversion = skypilot.convert(file, envs)
     if as_json:
         output.print_json(conversion._asdict())
         return
