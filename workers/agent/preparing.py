@@ -160,13 +160,14 @@ class Preparation:
 
     def _fetch_checkpoint(self) -> None:
         with suppress(BucketError, OSError):  # it is asked for again after `setup`
-            self._job.checkpointer.prefetch()
+            self._job.checkpointer.prefetch(self._watch.control.rewind)
 
     def _fetch_cache(self, cache: Cache, code: Future[None]) -> None:
         if self._job.task.array_index is not None:
             code.result()  # which members share a cache depends on what their scripts read
+        mounted = [mount.fingerprint for mount in self._job_mounts.values()]
         try:
-            self._try_a_few_times(partial(cache.fetch, self._is_over.is_set), BucketError)
+            self._try_a_few_times(partial(cache.fetch, self._is_over.is_set, mounted), BucketError)
         except SetupFailed as error:
             cache.give_up(str(error))
 
@@ -238,4 +239,6 @@ class Preparation:
         command.drain(SETTLE_S)
         log.close()
         self._watch.until(log.stored.is_set, self._check, LOG_LIMIT_S, STOPPING_TICK_S)
-        return describe_failure("setup", command.code, log.tail()) if command.code else None
+        if not command.code:
+            return None
+        return describe_failure("setup", command.code, log.tail(), log.exception())
