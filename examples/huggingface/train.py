@@ -1,11 +1,28 @@
 """Hugging Face Trainer: a tiny GPT-2 learns to count. Three lines are there for spot machines."""
 
+import json
 import os
 import time
 from pathlib import Path
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments, set_seed
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
+
+
+class SpotMetrics(TrainerCallback):
+    """Optional: shows the loss in `status`, and its curve on the job's page."""
+
+    def on_log(self, args, state, control, logs, **_):
+        if state.is_world_process_zero and (path := os.environ.get("SPOT_METRICS_FILE")):
+            with open(path, "a") as file:
+                print(json.dumps({**logs, "step": state.global_step}), file=file)
 
 
 def collate(starts):
@@ -26,6 +43,7 @@ arguments = TrainingArguments(
     output_dir=os.environ["CHECKPOINT_DIR"],  # 1: save where the agent looks
     enable_jit_checkpoint=True,  # 2: save on SIGTERM too
     save_steps=50,
+    logging_steps=10,
     save_total_limit=2,
     max_steps=int(os.environ["STEPS"]),
     learning_rate=3e-3,
@@ -33,6 +51,7 @@ arguments = TrainingArguments(
     disable_tqdm=True,
 )
 trainer = Trainer(model, arguments, data_collator=collate, train_dataset=list(range(256)))
+trainer.add_callback(SpotMetrics())
 trainer.train(resume_from_checkpoint=os.environ.get("RESUME_FROM") or None)  # 3: resume
 
 if trainer.state.global_step == arguments.max_steps:  # train() also returns after SIGTERM

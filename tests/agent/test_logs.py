@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support.waiting import wait_for
 from workers.agent import log_writer
+from workers.agent.command import describe_failure
 from workers.agent.log_writer import LogWriter
 from workers.agent.masking import Masker
 from workers.storage import logs
@@ -189,3 +190,53 @@ def test_the_cap_holds_when_output_comes_faster_than_the_bucket_takes_it(bucket,
 
     assert writer.stored.wait(90)
     assert sum(entry.size_bytes for entry in bucket.list("jobs")) <= (2 + 5) * 100
+
+
+@pytest.mark.usefixtures("small_segments")
+def test_a_reader_can_start_at_exactly_any_of_the_last_lines(bucket):
+    streams = [
+        "a\n\n" + "é" * 130 + "\nunfinished",
+        "\n",
+        "x" * 99 + "\n" + "y" * 100 + "\nz\r\n\n",
+    ]
+    for number, text in enumerate(streams, 1):
+        store(bucket, f"attempt.{number}", text.encode())
+    lines = [line for text in streams for line in text.splitlines(keepends=True)]
+    for count in range(len(lines) + 2):
+        text, _ = read(bucket, logs.last_lines_cursor(bucket, "job", None, count))
+        assert text == "".join(lines[max(0, len(lines) - count) :])
+
+
+def traceback(exception, prefix=""):
+    lines = [
+        "Traceback (most recent call last):",
+        '  File "train.py", line 3',
+        "    1 / 0",
+        exception,
+    ]
+    return [f"{prefix}{line}\n".encode() for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        (traceback("KeyError: 1") + traceback("ValueError: 2"), "ValueError: 2"),
+        (
+            traceback("KeyError: 1", "[rank1]: ") + traceback("torch.errors.ChildFailedError: "),
+            "[rank1]: KeyError: 1",
+        ),
+        (
+            [*traceback("", "[rank0]: ")[:2], b"step 4\n", b"[rank0]: KeyError: 1\n"],
+            "[rank0]: KeyError: 1",
+        ),
+        (traceback("\x1b[35mKeyError\x1b[0m: 1"), "KeyError: 1"),
+        ([*traceback("KeyError: long ago"), b"step\n" * 200], None),
+    ],
+)
+def test_a_crash_names_its_exception_whatever_is_printed_after_it(bucket, output, expected):
+    log = store(bucket, "attempt.1", *output, (b"wandb: " + b"-" * 150 + b"\n") * 40)
+    detail = describe_failure("the command", 1, log.tail(), log.exception())
+    assert len(detail) <= log_writer.TAIL_CHARACTERS
+    assert [line for line in detail.splitlines()[1:] if "--" not in line] == (
+        [expected] if expected else []
+    )

@@ -21,8 +21,7 @@ from workers.agent.watch import SHORTEST_NOTICE_S, Check, Watch
 from workers.checkpoints.checkpointer import Abandoned, RestoreFailed
 from workers.storage.bucket import BucketError
 from workers.storage.logs import attempt_stream
-from workers.storage.metrics import curves_key
-from workers.storage.protocol import Assignment, Commit, Exit
+from workers.storage.protocol import Assignment, Exit
 
 REPORT_FIRST_LIMIT_S = 1  # how long a slow bucket may keep the trainer from hearing of a notice
 # Of the time from a notice to the machine's end, the shares kept for the upload and the report.
@@ -167,25 +166,10 @@ class Attempt:
         launch = job.attempt_launch(assignment, self._rank, restored.path if restored else None)
         commit = restored.commit if restored else None
         log = self._log = job.open_log(attempt_stream(assignment.number, self._rank, nodes))
-        self._metrics = self._open_metrics(commit)
+        self._metrics = job.open_metrics(assignment, self._rank, commit)
         command = job.command = Command(launch, log, self._watch.ring)
         self._reporter.update(restored=commit, started_at=time.time())
         return command, log
-
-    def _open_metrics(self, restored: Commit | None) -> MetricsWriter:
-        job, assignment = self._job, self._assignment
-        is_shown = self._rank in (0, len(assignment.members) - 1)
-        metrics = MetricsWriter(
-            job.workspace.metrics_file,
-            job.bucket,
-            curves_key(job.boot.job, assignment.number, self._rank) if is_shown else None,
-            restored,
-            job.task.heartbeat_s,
-            self._reporter.presentable,
-            self._reporter.note,
-        )
-        self._reporter.follow_metrics(metrics.latest)
-        return metrics
 
     def _supervise(self, command: Command, log: LogWriter) -> tuple[str | None, bool]:
         """Returns what interrupted the command, if anything, and whether it ended in good order."""

@@ -11,6 +11,7 @@ from workers.agent.diagnosis import FAULTHANDLER
 from workers.agent.fetching import SetupFailed
 from workers.agent.log_writer import LogWriter
 from workers.agent.masking import Masker
+from workers.agent.metrics import MetricsWriter
 from workers.agent.nursery import Launch
 from workers.agent.reporting import Reporter
 from workers.agent.runners import ContainerRunner, Runner
@@ -21,6 +22,7 @@ from workers.agent.workspace import Workspace, job_variables
 from workers.checkpoints.checkpointer import Checkpointer, Folders
 from workers.machine.host import Host
 from workers.storage.bucket import Bucket
+from workers.storage.metrics import curves_key
 from workers.storage.protocol import Assignment, Boot, Commit, Task, Trouble
 from workers.storage.sealing import unseal
 
@@ -83,6 +85,22 @@ class Job:
     def open_log(self, stream: str) -> LogWriter:
         secrets = self.secrets.values()
         return LogWriter(self.bucket, self.boot.job, stream, secrets, self.task.heartbeat_s)
+
+    def open_metrics(
+        self, assignment: Assignment, rank: int, restored: Commit | None
+    ) -> MetricsWriter:
+        is_shown = rank in (0, len(assignment.members) - 1)
+        metrics = MetricsWriter(
+            self.workspace.metrics_file,
+            self.bucket,
+            curves_key(self.boot.job, assignment.number, rank) if is_shown else None,
+            restored,
+            self.task.heartbeat_s,
+            self._reporter.presentable,
+            self._reporter.note,
+        )
+        self._reporter.follow_metrics(metrics.latest)
+        return metrics
 
     def setup_launch(self, script: str) -> Launch:
         return self.runner.launch("setup", script, self._variables())

@@ -176,6 +176,7 @@ class Agent:
             if assignment:
                 return assignment
             if self._may_be_kept():
+                job.checkpointer.abandon()
                 continue  # fetching ahead takes what it can from the job's folders
             with suppress(BucketError):
                 self._watch.call(lambda: self._prefetch(job), self._check)
