@@ -169,7 +169,7 @@ def test_a_leader_that_was_paused_before_its_write_tells_nobody(world, monkeypat
     slow = world.another_daemon()
     append = slow.admissions.append
 
-    def late_append(reading, rulings):
+    def late_append(*arguments):
         world.end(0)
         world.lead()
         changes.resume(world.daemon, world.target("array-0"), None)
@@ -179,7 +179,7 @@ def test_a_leader_that_was_paused_before_its_write_tells_nobody(world, monkeypat
         changes.resume(world.daemon, world.target("array-0"), None)
         world.now += paused_s
         world.fold()
-        return append(reading, rulings)
+        return append(*arguments)
 
     monkeypatch.setattr(slow.admissions, "append", late_append)
     slow.admitter.tick()
