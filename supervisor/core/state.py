@@ -286,6 +286,7 @@ class Demand(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class QuotaWait(Struct, frozen=True, kw_only=True):
     size: int  # the GPUs that it needs, or else the machines
     able: bool  # False if the pools refuse it for other reasons, so that nobody waits behind it
+    too_large: bool  # it was refused while no other job used the quota, so smaller ones may pass
 
 
 class Job(Struct, kw_only=True, omit_defaults=True):

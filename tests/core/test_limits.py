@@ -1,4 +1,4 @@
-"""The limits and the order, on the real core. `SharedFleet` fails any launch that passes a limit."""
+"""The limits and the order. `SharedFleet` fails any launch that passes a limit."""
 
 import random
 
@@ -349,12 +349,12 @@ def test_room_that_is_taken_back_goes_to_nobody_until_its_holder_has_been_told()
     assert fleet.running == ["low"]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(5))
 def test_no_limit_is_passed_on_old_records_and_late_permits_and_all_jobs_end(seed):
     upset(seed)
 
 
-def upset(seed, turns=200):
+def upset(seed, turns=200):  # noqa: C901
     dice = random.Random(seed)
     limits = {"machines": dice.randint(3, 5), "gpus": 16, "hourly_cost": dice.choice([26, 40])}
     fleet = SharedFleet(

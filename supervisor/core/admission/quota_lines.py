@@ -3,6 +3,7 @@
 The cloud keeps the quota, so all that is decided here is the order.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -11,7 +12,6 @@ from supervisor.core.machines.pools import SCOPES, UNKNOWN, PoolStats, scope_key
 from supervisor.core.state import Instance, Job
 
 MOST_AT_ONCE = 200
-HOPELESS_AFTER = 3  # refusals in a row with no machine of ours in the way
 
 
 class Turn(NamedTuple):
@@ -34,10 +34,9 @@ def turns(
         others = [instance for job, instance in machines.get(key, []) if job not in waiting_ids]
         why = f"held by the cloud's quota for {key}, which other jobs are using; it is next"
         for job in _first(key, waiting, others, pool_stats.get(key, UNKNOWN)):
-            if not job.has_started:  # such a job needs no permit
-                turn = found.get(job.id, Turn())
-                helps = others and job.quota_waits[key].able
-                found[job.id] = Turn((*turn.quotas, key), turn.why or (why if helps else ""))
+            turn, wait = found.get(job.id, Turn()), job.quota_waits[key]
+            helps = others and wait.able and not wait.too_large
+            found[job.id] = Turn((*turn.quotas, key), turn.why or (why if helps else ""))
     return found
 
 
@@ -45,21 +44,18 @@ def _first(key: str, waiting: list[Job], others: list[Instance], stats: PoolStat
     # One at a time keeps the order exactly, but a quota that was raised would take hours to fill.
     launched = sum((i.launched_at or 0) > (stats.refused_at or 0) for i in others)
     places = min(max(launched // 2, 1), MOST_AT_ONCE)
-    # The first may be larger than the whole quota, and must not stop the smaller ones for good.
-    hopeless = not others and stats.refusals_in_a_row >= HOPELESS_AFTER
     ahead: Job | None = None
+    too_large = math.inf
     for job in waiting:
         wait = job.quota_waits[key]
-        is_equal = ahead is None or _class(job) == _class(ahead)
-        if places > 0 and is_equal:
-            yield job
-            if wait.able:
-                places, ahead = places - 1, job
-        elif not hopeless:
+        if not places or (ahead and _class(job) != _class(ahead)):
             return
-        elif ahead and wait.size < ahead.quota_waits[key].size:
+        if wait.size < too_large:
             yield job
-            ahead = job if wait.able else ahead
+            if wait.too_large:
+                too_large = wait.size
+            elif wait.able:
+                places, ahead = places - 1, job
 
 
 def _class(job: Job) -> tuple[bool, int]:

@@ -12,6 +12,7 @@ from supervisor.core.state import QuotaWait
 from supervisor.core.step import Step
 
 ANSWER_S = 30  # for a cloud to refuse
+SURE_AFTER = 3  # refusals in a row, since a cloud may be slow to free the quota of a machine
 
 
 def is_behind(step: Step, key: str) -> bool:
@@ -32,9 +33,19 @@ def waits(step: Step, places: Iterable[tuple[PoolOffer, Market]]) -> dict[str, Q
                 wait = QuotaWait(
                     size=job.spec.min_nodes * max(offer.gpus, 1),
                     able=refusal is None or refusal.cause == "quota",
+                    too_large=_is_too_large(step, key),
                 )
                 found[key] = min(wait, found.get(key, wait), key=lambda w: (not w.able, w.size))
     return found
+
+
+def _is_too_large(step: Step, key: str) -> bool:
+    job = step.job
+    if key not in job.quota_waits:
+        return False
+    alone = key in job.permit.quotas and not job.permit.why and job.quota_waits[key].able
+    refused = step.view.pool_stats.get(key, UNKNOWN).refusals_in_a_row >= SURE_AFTER
+    return job.quota_waits[key].too_large or (alone and refused)
 
 
 def _has_line(step: Step, key: str) -> bool:
