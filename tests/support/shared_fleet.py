@@ -142,7 +142,7 @@ class SharedFleet:
                 if instance.state == "booting":
                     self.report(name, instance.id, ready_at=self.now)
             attempt = self.jobs[name].attempt
-            if attempt and attempt.running_at is None and not attempt.stop:
+            if attempt and attempt.running_at is None and attempt.stop != "now":
                 self.report_all(name, started_at=self.now)
         return self.jobs != before
 

@@ -24,6 +24,7 @@ DEPLOYMENT = Group(id="deployment", name="deployment", size=0)
 RULINGS_A_REVISION = 500
 # Jobs that are told which limit holds them. That changes often, and each change is a write.
 EXPLAINED = 100
+_NO_SHARE, _NO_TURN = Share(), Turn()
 
 
 class Fleet(NamedTuple):
@@ -67,26 +68,30 @@ def decide(admission: Admission, fleet: Fleet, now: float) -> dict[str, Ruling]:
     rulings: dict[str, Ruling] = {}
     explained = 0
     for job in jobs.values():
-        has, newest = counted.get(job.id, NOTHING), _newest(job, stored.get(job.id))
-        (room, why), turn = due.get(job.id, Share()), turns.get(job.id, Turn())
+        newest = _newest(job, stored.get(job.id))
+        (room, why), turn = due.get(job.id, _NO_SHARE), turns.get(job.id, _NO_TURN)
         if why and not any(room) and (explained := explained + 1) > EXPLAINED:
-            why = newest.why if newest.after == job.spec.after else ""
-        if any(room) and not room.within(has):
-            # Others may not yet have given this room back. Nobody behind may take it meanwhile.
-            is_free = not tally.obstacle(job.owner, has, room)
-            tally.add(job.owner, room.minus(has).at_least(NOTHING))
-            if not is_free:
-                room, why = room.at_most(newest.room), newest.why
-        after = job.spec.after if job.outcome is None and job.id not in fleet.held else ()
+            why = "" if job.awaits_parents else newest.why
         why = fleet.held.get(job.id) or turn.why or why
-        same = room == newest.room or (room.within(newest.room) and newest.room.within(room))
+        after = job.spec.after if job.outcome is None and job.id not in fleet.held else ()
+        takes_back = any(newest.room) and not newest.room.within(room)
+        same = not takes_back and (not any(room) or room.within(newest.room))
         same = same and (after, turn.quotas, why) == (newest.after, newest.quotas, newest.why)
         # A job that waits under a limit that has been removed must be woken.
-        outdated = job.demand and not limits.counts(job.demand.most) and newest is job.permit
-        if same and not outdated:
+        if same and not (
+            job.demand and newest is job.permit and not limits.counts(job.demand.most)
+        ):
             continue
         # What takes room back must not wait behind what waits for that room.
-        if len(rulings) < RULINGS_A_REVISION or not newest.room.within(room):
+        if len(rulings) >= RULINGS_A_REVISION and not takes_back:
+            continue
+        # Even room that it seems to have is checked: it may since have given that to another.
+        has = counted.get(job.id, NOTHING)
+        free = tally.most_for(job.owner, has)
+        # Others may not have given this room back yet, and nobody behind may take it meanwhile.
+        tally.add(job.owner, room.minus(has).at_least(NOTHING))
+        if room.within(free) or takes_back:
+            room = room.at_most(free)
             rulings[job.id] = Permit(
                 number=admission.revision + 1,
                 after=after,

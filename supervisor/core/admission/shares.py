@@ -38,6 +38,11 @@ class Tally:
             "total": self._limits.total.minus(self._total),
         }
 
+    def most_for(self, owner: str, has: Room) -> Room:
+        """That a job can have, for which so much is counted now."""
+        users, total = self.free(owner).values()
+        return users.at_most(total).plus(has).at_least(NOTHING)
+
     def obstacle(self, owner: str, has: Room, wants: Room) -> tuple[str, str] | None:
         """The scope and name of a limit that keeps a job from going from one to the other."""
         for scope, free in self.free(owner).items():
@@ -118,9 +123,7 @@ class _Sharing:
         room, has = self.shares[job.id].room, self._counted[job.id]
         most = self._limits.counted(demand.most)
         obstacle = self.tally.obstacle(job.owner, has, most)
-        for free in self.tally.free(job.owner).values():
-            most = most.at_most(free.plus(has))
-        room = room.at_least(most)
+        room = room.at_least(most.at_most(self.tally.most_for(job.owner, has)))
         self._raise_to(job, room)
         self.shares[job.id] = Share(room, self._why(job, obstacle) if obstacle else "")
 
