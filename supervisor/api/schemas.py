@@ -278,33 +278,6 @@ class FleetView(BaseModel):
     labels: list[str]  # likewise, each as KEY=VALUE
 
 
-class Stake(BaseModel):
-    """Of an alert's jobs together."""
-
-    cost: float
-    hourly_cost: float
-    unsaved_s: float
-    least_slack_s: float | None
-
-
-class AlertBrief(BaseModel):
-    alert: dict[str, Any]  # as /v1/alerts gives it
-    detail: str | None  # the summary as its one job gave it: whole, and with its line breaks
-    stake: Stake | None  # None for the deployment's own alerts, and while Redis is down
-
-
-class AlertDigest(BaseModel):
-    items: list[AlertBrief]
-    count: int  # listed or not
-    critical: int
-
-
-class TrialView(BaseModel):
-    target: str
-    ok: bool
-    detail: str
-
-
 class Health(BaseModel):
     ok: bool
     problems: list[str] = []

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.browser import DESKTOP, PATIENCE_MS, chromium
+from tests.support.browser import DESKTOP, PATIENCE_MS, ZONE, chromium
 
 
 @pytest.fixture(scope="module")
@@ -12,7 +12,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     """Fails the test on a script error, a breach of the policy or a request to another host."""
-    opened = browser.new_page(viewport=DESKTOP)
+    opened = browser.new_page(viewport=DESKTOP, timezone_id=ZONE)
     opened.set_default_timeout(PATIENCE_MS)
     faults = []
 

@@ -5,17 +5,17 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import listening_deployment, sign_in
+from tests.support.browser import (
+    MARKUP,
+    assert_markup_stayed_text,
+    listening_deployment,
+    region,
+    sign_in,
+)
 from tests.support.deployment import COUNTER, POOL_A, POOL_B, local_pools
 from tests.support.webhook_receiver import WebhookReceiver
 
 pytestmark = pytest.mark.system
-
-MARKUP = "<img src=x onerror=alert(1)><u>&amp;</u>"
-
-
-def region(page, name):
-    return page.get_by_role("region", name=name, exact=True)
 
 
 def tab_to(page, control):
@@ -25,10 +25,6 @@ def tab_to(page, control):
             return
         page.keyboard.press("Tab")
     raise AssertionError(f"Tab never reaches {control}")
-
-
-def assert_markup_stayed_text(page):
-    assert page.locator("main img, main u, dialog img, dialog u").count() == 0
 
 
 def test_a_job_is_followed_through_an_eviction_and_a_page(page, tmp_path):

@@ -49,8 +49,8 @@ def test_the_files_need_no_token_and_the_data_does(staged):
             assert stranger.get(path).status_code == 404, path
 
 
-def test_every_kind_of_alert_has_advice():
-    kinds = re.findall(r"^  (\w+): \[", (STATIC / "advice.js").read_text(), re.M)
+def test_every_kind_of_alert_has_a_title():
+    kinds = re.findall(r'^  (\w+): "', (STATIC / "alert_titles.js").read_text(), re.M)
 
     assert sorted(kinds) == sorted(SEVERITY)
 

@@ -1,30 +1,67 @@
-// The two things that the dashboard can do to a job, each behind a question.
+// What the dashboard can do to a job, each behind a question.
 
 import { jobPath, post } from "./api.js";
 import { h } from "./dom.js";
-import { ago, sentence } from "./format.js";
-import { toast } from "./parts.js";
+import { ago, plural } from "./format.js";
+import { swept, toast } from "./parts.js";
 
-export function cancelButton(job, refresh) {
-  const click = () =>
-    ask({
-      title: job.members ? "Cancel every job in this group?" : "Cancel this job?",
-      body: [
-        h("p.subject", job.name),
-        h("p", "Its machines are removed. Its checkpoints stay, and this continues from the last:"),
-        h("p", h("code", `supervisorctl resume ${job.id}`)),
-      ],
-      decline: "Keep it",
-      accept: job.members ? "Cancel the group" : "Cancel the job",
-      act: () => post(jobPath(job.id, "/cancel")),
-      done: "cancelled",
-      refresh,
-    });
-  const label = job.members ? "Cancel group" : "Cancel job";
-  return h("button.button.bad", { key: "cancel", type: "button", on: { click } }, label);
+/** The daemon checks rights by itself. This only spares the reader a refusal. */
+export function actions(job, me, refresh) {
+  const disabled = !me || !(me.admin || me.name === job.owner);
+  const button = (style, label, question) => {
+    const click = () => ask(question(job), refresh);
+    const attributes = { key: question.name, class: style, disabled, on: { click } };
+    return h("button.button", { type: "button", ...attributes }, label);
+  };
+  const buttons = [
+    job.can_drill && button(null, "Run a drill", drill),
+    !job.ended_at && button("bad", job.members ? "Cancel group" : "Cancel job", cancel),
+    job.ended_at && job.machines_kept_until && button("bad", "Release the machine", release),
+  ].filter(Boolean);
+  const note = `Only ${job.owner === "admin" ? "" : `${job.owner} or `}an admin may change it`;
+  return h("div.actions", me && disabled && buttons.length > 0 && h("span.sub", note), buttons);
 }
 
-export function drillButton(job, refresh) {
+const subject = (job) => h("p.subject", job.name, " ", swept(job.values));
+
+function cancel(job) {
+  const later = job.checkpoint || job.members
+    ? "Its checkpoints stay, and this continues from the last:"
+    : "It has no checkpoint yet. This starts it again:";
+  return {
+    title: job.members ? "Cancel every job in this group?" : "Cancel this job?",
+    body: [
+      subject(job),
+      h("p", `Its machines are removed. ${later}`),
+      h("p", h("code", `supervisorctl resume ${job.id}`)),
+    ],
+    decline: "Keep it",
+    accept: job.members ? "Cancel the group" : "Cancel the job",
+    async act() {
+      const after = await post(jobPath(job.id, "/cancel"));
+      if (cancelled(after) <= cancelled(job)) return `It had already ended: ${after.state}`;
+      const left = after.machine_count;
+      return left ? `Cancelled: ${plural(left, "machine")} shutting down` : "Cancelled";
+    },
+  };
+}
+
+const cancelled = ({ members, state }) => (members ?? { [state]: 1 }).cancelled ?? 0;
+
+function release(job) {
+  return {
+    title: "Release the machine?",
+    body: [subject(job), h("p", "Whatever is only on its disk is lost. Its checkpoints stay.")],
+    decline: "Keep it",
+    accept: "Release it",
+    async act() {
+      const left = (await post(jobPath(job.id, "/cancel"))).machine_count;
+      return left ? `${plural(left, "machine")} shutting down` : "No machine is left";
+    },
+  };
+}
+
+function drill(job) {
   const nodes = job.attempts.at(-1)?.nodes ?? 1;
   const saved = job.checkpoint
     ? `Work since the last checkpoint, ${ago(job.checkpoint.committed_at)}, is lost.`
@@ -36,30 +73,27 @@ export function drillButton(job, refresh) {
       h("span", title, h("span.sub", note)),
     );
   const node = { type: "number", name: "node", min: 0, max: nodes - 1, value: 0, required: true };
-  const click = () =>
-    ask({
-      title: "Run an eviction drill?",
-      body: [
-        h("p.subject", job.name),
-        h("p", "This really takes a machine away, as the cloud would."),
-        choice("usual", true, "With the pool's usual notice", "The job is asked to save first."),
-        choice("none", false, "Without warning", saved),
-        nodes > 1 && h("label.field", "Node", h("input", node)),
-      ],
-      decline: "Not now",
-      accept: "Evict the machine",
-      act: (form) =>
-        post(jobPath(job.id, "/evict"), {
-          notice_s: form.get("notice") === "none" ? 0 : null,
-          node: Number(form.get("node")),
-        }),
-      done: "the drill has begun",
-      refresh,
-    });
-  return h("button.button", { key: "drill", type: "button", on: { click } }, "Run a drill");
+  return {
+    title: "Run an eviction drill?",
+    body: [
+      subject(job),
+      h("p", "This really takes a machine away, as the cloud would."),
+      choice("usual", true, "With the pool's usual notice", "The job is asked to save first."),
+      choice("none", false, "Without warning", saved),
+      nodes > 1 && h("label.field", "Node", h("input", node)),
+    ],
+    decline: "Not now",
+    accept: "Evict the machine",
+    async act(form) {
+      const notice_s = form.get("notice") === "none" ? 0 : null;
+      await post(jobPath(job.id, "/evict"), { notice_s, node: Number(form.get("node")) });
+      return "The drill has begun";
+    },
+  };
 }
 
-function ask({ title, body, decline, accept, act, done, refresh }) {
+/** `act` resolves to what came of it, going by the daemon's reply. */
+function ask({ title, body, decline, accept, act }, refresh) {
   const problem = h("p.problem", { role: "alert" });
   let busy = false;
   const submit = async (event) => {
@@ -67,14 +101,14 @@ function ask({ title, body, decline, accept, act, done, refresh }) {
     if (busy) return;
     busy = true;
     try {
-      await act(new FormData(event.target));
+      const outcome = await act(new FormData(event.target));
       dialog.close();
       // The button that opened the dialog is about to go.
       document.querySelector("h1").focus();
-      toast(done);
+      toast(outcome);
     } catch (error) {
       const doubt = error.status ? "" : "; it may or may not have acted, so look before you retry";
-      problem.textContent = sentence(error.message + doubt);
+      problem.textContent = error.message + doubt;
     }
     busy = false;
     refresh();

@@ -1,55 +1,125 @@
-// One open alert: what is wrong, what it costs and what to do.
+// One alert: what is wrong, what it costs and what to do. It folds to a line or two.
 
-import { adviceFor } from "./advice.js";
-import { get, now } from "./api.js";
+import { titleOf } from "./alert_titles.js";
+import { get, now, post } from "./api.js";
 import { h } from "./dom.js";
-import { count, duration, hourly, money, seconds, slack } from "./format.js";
-import { badge, cause, command, since, tone } from "./parts.js";
-import { jobHref } from "./route.js";
+import { clock, count, duration, hourly, money, pairs, plural, seconds, slack } from "./format.js";
+import { badge, cause, command, nameLink, since, toast, tone } from "./parts.js";
+import { fleetHref, jobHref } from "./route.js";
 
 const LISTED_ANSWERS = 4;
 const RAISED_SHOWN = 10;
+const NAMED_JOBS = 3;
+const MOST_JOBS = 1000;
+const DELIVERIES = {
+  sent: ["page sent", "muted"],
+  waiting: ["page waiting", "warn"],
+  failed: ["page failed", "bad"],
+  no_target: ["no target to page", "warn"],
+};
 
-/** The open alerts of one job or group. */
-export const readRaised = (job) => get("v1/alerts/digest", { job, limit: RAISED_SHOWN });
+const narrow = matchMedia("(max-width: 900px)");
 
-/** `hrefOfAll` leads to the alerts that the digest counts but does not list. */
-export function alertCards(digest, hrefOfAll = "#/alerts") {
-  const cards = digest.items.map(alertCard);
+// A digest names only an alert's first jobs, until the reader asks for the rest.
+let jobsListed = null;
+addEventListener("hashchange", () => (jobsListed = null));
+
+export const readDigest = (params) =>
+  get("v1/alerts/digest", { ...params, jobs_listed: jobsListed });
+
+/** The open alerts of one job or group, with its own figures and commands. */
+export const readRaised = (job) => readDigest({ job, limit: RAISED_SHOWN });
+
+/** `isMain` if alerts are what the page is for. On a small screen they otherwise start folded. */
+export function alertCards(digest, refresh, isMain = false) {
+  const open = isMain ? !narrow.matches || digest.count === 1 : !narrow.matches;
+  const cards = digest.items.map((brief) => alertCard(brief, refresh, open));
   const rest = digest.count - cards.length;
-  const more = `${count(rest)} more open ${rest === 1 ? "alert" : "alerts"}`;
-  return [cards, rest > 0 && h("p.more", hrefOfAll ? h("a", { href: hrefOfAll }, more) : more)];
+  const more = plural(rest, "more open alert");
+  return [cards, rest > 0 && h("p.more", isMain ? more : h("a", { href: "#/alerts" }, more))];
 }
 
-function alertCard({ alert, detail, stake }) {
-  const [title, advice] = adviceFor(alert.kind);
-  const age = h("span.muted", `for ${duration(now() - seconds(alert.since))}`);
+export function alertCard(brief, refresh, open = false) {
+  const { alert, detail } = brief;
+  const firing = alert.status === "firing";
+  const wrong = h(
+    "div",
+    h("h3", firing ? "What is wrong" : "What was wrong"),
+    alert.causes.length > 1
+      ? alert.causes.map((each) => oneCause(alert, each))
+      : [cause(alert.causes[0]?.summary ?? alert.summary, detail ?? ""), allJobs(alert, refresh)],
+    brief.other_job_count > 0 &&
+      h("p.muted", `It also covers ${plural(brief.other_job_count, "other job")}.`),
+    answers(alert.answers),
+  );
+  const rest = firing && [
+    h("div", h("h3", "What it costs"), costs(brief)),
+    h("div", h("h3", "What to do"), alert.steps.map(step), acknowledgement(brief, refresh)),
+  ];
+  const mood = firing && !brief.cleared ? tone(alert.severity) : "over";
   return h(
     "article.alert",
-    { key: alert.id, class: tone(alert.severity), "aria-label": title },
-    h("header", badge(alert.severity), h("h2", title), age),
+    { key: alert.id, class: mood, "aria-label": titleOf(alert.kind) },
     h(
-      "div.thirds",
-      h(
-        "div",
-        h("h3", "What is wrong"),
-        cause(detail ?? alert.summary),
-        jobLinks(alert),
-        answers(alert.answers),
-      ),
-      h("div", h("h3", "What it costs"), costs(alert, stake)),
-      h("div", h("h3", "What to do"), h("p", advice), alert.help && command(alert.help)),
+      "details",
+      { open },
+      headline(alert),
+      h("div", { class: firing && "thirds" }, wrong, rest),
+      alert.deliveries.filter((delivery) => delivery.error).map(unsent),
     ),
-    alert.deliveries.filter((delivery) => delivery.firing !== "sent" && delivery.error).map(unsent),
   );
 }
 
-export function jobLinks(alert) {
-  const links = alert.jobs.map((id) =>
-    h("a", { key: id, href: jobHref(id) }, alert.job_names[id] || id),
+function headline(alert) {
+  const began = seconds(alert.since);
+  const lasted = duration((alert.resolved_at ? seconds(alert.resolved_at) : now()) - began);
+  const age = `${alert.resolved_at ? "from" : "since"} ${clock(began)}, for ${lasted}`;
+  const [delivery, mood] = DELIVERIES[alert.delivery];
+  const [first] = alert.jobs;
+  const who = first && [alert.job_names[first] || first, ...pairs(alert.job_values[first] ?? {})];
+  const others = alert.job_count > 1 ? ` and ${plural(alert.job_count - 1, "other")}` : "";
+  return h(
+    "summary",
+    badge(alert.resolved_at ? "resolved" : alert.severity),
+    h("h2", titleOf(alert.kind)),
+    h("span.muted", age),
+    h("span.delivery", { class: mood }, delivery, alert.acknowledged && ", acknowledged"),
+    h("span.gist.clipped", who ? `${who.join(" ")}${others}: ${alert.summary}` : alert.summary),
   );
-  const rest = alert.job_count - links.length;
-  return h("p.links", links, rest > 0 && h("span.muted", `and ${count(rest)} more`));
+}
+
+function oneCause(alert, { summary, jobs, job_count: total }) {
+  // Only the members of one group fail in one alert, and their ids start with its id.
+  const href = fleetHref({ show: "Failed", search: jobs[0].replace(/m\d+$/, "") });
+  const rest = total > jobs.length && h("a", { href }, "all its failed members");
+  return h("div.one-cause", { key: summary }, cause(summary), jobLinks(alert, jobs, total, rest));
+}
+
+function allJobs(alert, refresh) {
+  const unlisted = alert.job_count - alert.jobs.length;
+  const toggle = () => {
+    if (unlisted > 0) jobsListed = MOST_JOBS;
+    refresh();
+  };
+  const rest = unlisted > 0 && h("span.muted", `${count(unlisted)} not listed`);
+  return jobLinks(alert, alert.jobs, alert.job_count, rest, toggle);
+}
+
+function jobLinks(alert, ids, total, rest, toggle) {
+  const link = (id) => {
+    const job = { name: alert.job_names[id] || id, values: alert.job_values[id] };
+    return h("span", { key: id }, nameLink(job, jobHref(id)));
+  };
+  return [
+    h("p.links", ids.slice(0, NAMED_JOBS).map(link)),
+    total > NAMED_JOBS &&
+      h(
+        "details",
+        { key: "jobs", on: { toggle } },
+        h("summary", `and ${count(total - NAMED_JOBS)} more`),
+        h("p.links", ids.slice(NAMED_JOBS).map(link), rest),
+      ),
+  ];
 }
 
 export function answers(byPool) {
@@ -60,21 +130,45 @@ export function answers(byPool) {
   return [
     h("ul.answers", { "aria-label": "Pools tried" }, all.slice(0, LISTED_ANSWERS).map(line)),
     rest.length > 0 &&
-      h("details", h("summary", `${count(rest.length)} more`), h("ul.answers", rest.map(line))),
+      h("details", h("summary", plural(rest.length, "more pool")), h("ul.answers", rest.map(line))),
   ];
 }
 
-function costs(alert, stake) {
+function costs({ alert, stake }) {
   if (!alert.job_count) return h("p.muted", "Not known: it concerns the deployment, not one job.");
+  const hasBudget = stake && stake.budget !== null;
   const facts = [
     stake && ["Billing now", stake.hourly_cost ? hourly(stake.hourly_cost) : "nothing"],
     stake && ["Spent so far", money(stake.cost)],
-    ["Last checkpoint", alert.checkpoint_at ? since(alert.checkpoint_at) : "none"],
+    hasBudget && ["Budget left", `${money(stake.budget_left)} of ${money(stake.budget)}`],
+    !hasBudget && ["Last checkpoint", alert.checkpoint_at ? since(alert.checkpoint_at) : "none"],
     stake?.unsaved_s > 0 && ["Unsaved work", duration(stake.unsaved_s)],
     stake && stake.least_slack_s !== null && ["Deadline", slack(stake.least_slack_s)],
   ];
   const line = ([label, value]) => h("div", { key: label }, h("dt", label), h("dd", value));
   return h("dl.facts", facts.filter(Boolean).map(line));
+}
+
+function step({ text, command: line }) {
+  return h("div.step", { key: text }, h("p", text), line && command(line));
+}
+
+function acknowledgement({ alert, may_acknowledge: allowed, cleared }, refresh) {
+  const { by, at } = alert.acknowledged ?? {};
+  const note = by && h("p.muted", `Acknowledged by ${by} at ${clock(seconds(at))}.`);
+  // A stopped job's alert comes back when another member fails, and can be cleared again.
+  if (by && (cleared || !alert.causes.length)) return note;
+  if (!allowed) return note || h("p.muted", "Its jobs' owner or an admin may acknowledge it.");
+  const click = async () => {
+    try {
+      const reply = await post(`v1/alerts/${encodeURIComponent(alert.id)}/ack`);
+      toast(`Acknowledged by ${reply.acknowledged.by}`);
+    } catch (error) {
+      toast(`Not acknowledged: ${error.message}`);
+    }
+    refresh();
+  };
+  return [note, h("button.button", { type: "button", on: { click } }, "Acknowledge")];
 }
 
 function unsent({ target, error }) {

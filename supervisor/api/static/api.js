@@ -4,7 +4,7 @@ const TOKEN_KEY = "spot-supervisor token";
 const TIMEOUT_MS = 10_000;
 const SKEW_IGNORED_MS = 5000; // the Date header is only good to a second or two
 
-let skewMs = 0;
+let answeredMs = Date.now();
 
 class ApiError extends Error {
   /** `status` is 0 when no daemon answered. */
@@ -14,9 +14,12 @@ class ApiError extends Error {
   }
 }
 
-/** The daemon's time, in seconds: a phone's clock must not age a checkpoint. */
+/**
+ * The daemon's time at its last answer, in seconds. So a phone's clock cannot age a checkpoint,
+ * and nothing on the page grows older while the daemon is away.
+ */
 export function now() {
-  return (Date.now() + skewMs) / 1000;
+  return answeredMs / 1000;
 }
 
 export function token() {
@@ -66,8 +69,8 @@ async function call(path, request) {
       : "the daemon did not answer";
     throw new ApiError(0, why);
   }
-  const skew = Date.parse(reply.headers.get("Date")) - Date.now();
-  skewMs = Math.abs(skew) > SKEW_IGNORED_MS ? skew : 0;
+  const stated = Date.parse(reply.headers.get("Date"));
+  if (reply.ok) answeredMs = Math.abs(stated - Date.now()) > SKEW_IGNORED_MS ? stated : Date.now();
   if (reply.ok || body.problems) return body;
   throw new ApiError(reply.status, body.error ?? `the answer was ${reply.status}`);
 }

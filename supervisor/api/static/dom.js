@@ -1,16 +1,21 @@
 // Builds elements, and brings the page level with them without disturbing the reader.
 
+const SVG = "http://www.w3.org/2000/svg";
+const DRAWN = ["svg", "path"];
+
 /**
  * A string child is always text. `key` gives an element an identity across refreshes, `css` sets
  * styles, `on` sets handlers, and `island` is an element that manages its own contents.
  */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
-  const element = document.createElement(tag);
+  const element = DRAWN.includes(tag)
+    ? document.createElementNS(SVG, tag)
+    : document.createElement(tag);
   const given = children[0]?.constructor === Object ? children.shift() : {};
   const { key, css = {}, on = {}, island, class: extra, ...attributes } = given;
   const names = [...classes, extra].filter(Boolean).join(" ");
-  if (names) element.className = names;
+  if (names) element.setAttribute("class", names);
   for (const [name, value] of Object.entries(attributes)) {
     if (isShown(value)) element.setAttribute(name, value === true ? "" : value);
   }
@@ -67,20 +72,24 @@ function patch(node, model) {
     if (node.data !== model.data && !isSelected(node)) node.data = model.data;
     return;
   }
+  // Whether something is folded is the reader's choice, once it is on the page.
   for (const name of node.getAttributeNames()) {
     if (!model.hasAttribute(name) && name !== "open") node.removeAttribute(name);
   }
   for (const { name, value } of model.attributes) {
-    if (node.getAttribute(name) === value) continue;
+    if (node.getAttribute(name) === value || name === "open") continue;
     // The content security policy allows styles only through the object model.
     if (name === "style") node.style.cssText = value;
     else node.setAttribute(name, value);
-    if (name === "value" && node !== document.activeElement) node.value = value;
   }
   for (const type of Object.keys({ ...node.on, ...model.on })) node[`on${type}`] = model.on[type];
   node.on = model.on;
+  // Read first, since patching a select takes options from its model.
+  const { value } = model;
   if (!model.island) patchChildren(node, model);
   else if (node.firstChild !== model.island) node.replaceChildren(model.island);
+  // Fields show what the address says, whatever was typed or chosen in them before.
+  if (node.matches("input, select") && node.value !== value) node.value = value;
 }
 
 function settleIslands(node) {

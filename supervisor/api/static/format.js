@@ -4,6 +4,7 @@ import { now } from "./api.js";
 
 export const NONE = "–";
 
+const UTC_MOMENT = /(\d{4}-\d\d-\d\d) (\d\d:\d\d(?::\d\d)?) UTC/g;
 const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
 const DAY = { month: "short", day: "numeric" };
 const toSecond = new Intl.DateTimeFormat("en", { ...CLOCK, second: "2-digit" });
@@ -15,7 +16,7 @@ export const endOf = ({ ended_at }) => (ended_at ? seconds(ended_at) : now());
 export const count = (value) => value.toLocaleString("en");
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const percent = (fraction) => `${Math.round(fraction * 100)}%`;
-export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const pairs = (values) => Object.entries(values).map(([key, value]) => `${key}=${value}`);
 export const uncoloured = (text) => text.replace(/\x1b\[[0-9;?]*[A-Za-z]/g, "");
 
 export function money(dollars) {
@@ -46,11 +47,35 @@ export function clock(moment) {
   return (today ? toSecond : dated).format(date);
 }
 
+/** The daemon words its moments in UTC. */
+export const inOwnZone = (text) =>
+  text.replace(UTC_MOMENT, (whole, day, time) => {
+    const moment = seconds(`${day}T${time}Z`);
+    return Number.isNaN(moment) ? whole : clock(moment);
+  });
+
 export const dayAndMinute = (moment) => toMinute.format(moment * 1000);
 
 export function bytes(size) {
   const power = Math.min(Math.floor(Math.log10(Math.max(size, 1)) / 3), 4);
   return `${(size / 1000 ** power).toFixed(power ? 1 : 0)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+}
+
+/** A metric, which may be a loss of 3e-7 or a count of ten billion tokens. */
+export function figure(value) {
+  if (value === null) return "NaN";
+  const size = Math.abs(value);
+  if (size >= 1e9 || (size > 0 && size < 1e-3)) return value.toExponential(2);
+  const digits = size >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 4 };
+  return value.toLocaleString("en", digits);
+}
+
+/** Cut in the middle, since names tend to differ at their ends. */
+export function shortened(text, limit) {
+  const letters = [...text];
+  if (letters.length <= limit) return text;
+  const tail = Math.floor(limit / 3);
+  return `${letters.slice(0, limit - tail - 1).join("")}…${letters.slice(-tail).join("")}`;
 }
 
 export function slack(span) {

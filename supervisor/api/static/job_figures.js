@@ -7,6 +7,7 @@ import { awaited, card, legend, meter } from "./parts.js";
 const USES = [
   ["useful_s", "spot", "Useful"],
   ["lost_s", "wasted", "Lost"],
+  ["checkpointing_s", "saving", "Saving"],
   ["booting_s", "overhead", "Booting"],
   ["restoring_s", "restoring", "Restoring"],
   ["waiting_s", "waiting", "Waiting"],
@@ -21,45 +22,58 @@ function verdict(text, mood, note) {
 }
 
 export function costCard(job) {
-  const { cost, on_demand_cost: onDemand, budget } = job;
-  const top = Math.max(cost, onDemand, budget ?? 0) || 1;
+  const { cost, on_demand_cost: onDemand, saving, saving_fraction: share } = job;
+  // A member's budget is its group's, so only the group's spending is set against it.
+  const ownBudget = job.group ? null : job.budget;
+  const top = Math.max(cost, onDemand, ownBudget ?? 0) || 1;
   const billing = job.hourly_cost > 0 && `billing ${hourly(job.hourly_cost)}`;
   let headline = verdict(`${money(cost)} spent`, null, billing || "no useful work to compare");
-  if (onDemand > cost) {
-    const note = [`${percent(1 - cost / onDemand)} below on-demand`, billing].filter(Boolean);
-    headline = verdict(`${money(onDemand - cost)} saved`, "good", note.join(", "));
-  } else if (onDemand > 0) {
-    headline = verdict(`${money(cost - onDemand)} over on-demand`, null, billing);
+  if (share > 0) {
+    const note = [`${percent(share)} below on-demand`, billing].filter(Boolean);
+    headline = verdict(`${money(saving)} saved`, "good", note.join(", "));
+  } else if (share !== null) {
+    headline = verdict(`${money(-saving)} over on-demand`, null, billing);
   }
   const bars = [
     row("Spent", cost / top, null, money(cost)),
     row("On-demand", onDemand / top, "plain", money(onDemand)),
-    budget !== null && row("Budget", budget / top, "plain", money(budget)),
+    ownBudget !== null && row("Budget", ownBudget / top, "plain", money(ownBudget)),
   ];
-  return card("Cost", null, h("div.padded", headline, bars));
+  return card("Cost", null, h("div.padded", headline, bars, budgetNote(job)));
+}
+
+function budgetNote({ budget, budget_left: left, budget_spent: spent, group }) {
+  if (spent === null) return null;
+  const whose = `Its group has spent ${money(spent)} of ${money(budget)}, and has ${money(left)} left.`;
+  return h("p.muted", group ? whose : `${money(left)} of the budget is left.`);
 }
 
 export function paceCard(job) {
   const bars = [
     job.progress !== null && row("Work done", job.progress, null, percent(job.progress)),
   ];
-  if (!job.deadline) {
-    const hint = job.progress === null && "policy.deadline in the job file sets one";
-    return card("Pace", null, h("div.padded", verdict("No deadline", null, hint), bars));
+  const deadline = job.deadline && seconds(job.deadline);
+  if (deadline) {
+    const start = seconds(job.submitted_at);
+    const used = (endOf(job) - start) / (deadline - start);
+    bars.push(row("Time used", used, used > 1 ? "bad" : "plain", percent(used)));
   }
-  const [start, deadline] = [seconds(job.submitted_at), seconds(job.deadline)];
-  const until = endOf(job);
-  const used = (until - start) / (deadline - start);
-  const spare = job.state === "succeeded" ? deadline - until : job.slack_s;
-  const due = `due ${dayAndMinute(deadline)}`;
-  const headline =
-    spare === null
-      ? verdict("Did not finish", null, due)
-      : verdict(slack(spare), spare < 0 ? "bad" : "good", due);
-  bars.push(row("Time used", used, used > 1 ? "bad" : "plain", percent(used)));
-  const finish = job.slack_s !== null && dayAndMinute(deadline - job.slack_s);
-  const forecast = finish && h("p.muted", `Done by ${finish} if it runs from now on.`);
-  return card("Pace", null, h("div.padded", headline, bars, forecast));
+  const finish = job.finish_at && dayAndMinute(seconds(job.finish_at));
+  const forecast = job.outran_estimate
+    ? "It has outrun its estimate, policy.work, and is not done."
+    : finish && `Done by ${finish} if it runs from now on.`;
+  const body = [paceVerdict(job, deadline), bars, forecast && h("p.muted", forecast)];
+  return card("Pace", null, h("div.padded", body));
+}
+
+function paceVerdict(job, deadline) {
+  const due = deadline && `due ${dayAndMinute(deadline)}`;
+  const spare = deadline && job.state === "succeeded" ? deadline - endOf(job) : job.slack_s;
+  if (spare !== null) return verdict(slack(spare), spare < 0 ? "bad" : "good", due);
+  if (job.outran_estimate) return verdict("Finish unknown", "warn", due);
+  if (deadline) return verdict(job.ended_at ? "Did not finish" : "Finish unknown", null, due);
+  const hint = job.progress === null && "policy.deadline in the job file sets one";
+  return verdict("No deadline", null, hint);
 }
 
 export function timeCard(total, error) {

@@ -1,10 +1,13 @@
-// A page of jobs. The daemon does the filtering and the paging.
+// A page of jobs. The daemon does the filtering, the counting and the paging.
 
+import { titleOf } from "./alert_titles.js";
 import { get } from "./api.js";
-import { adviceFor } from "./advice.js";
 import { h } from "./dom.js";
-import { NONE, count, money, percent, slack, uncoloured } from "./format.js";
-import { awaited, badge, card, empty, meter, pager, searchBox, since, table } from "./parts.js";
+import { isNarrowed, narrowedBy, scopeOf, tags } from "./filters.js";
+import { NONE, count, figure, money, percent, slack } from "./format.js";
+import { gistOf, machinesLeft } from "./job_summary.js";
+import { awaited, badge, card, empty, meter, nameLink, pager } from "./parts.js";
+import { searchBox, since, table } from "./parts.js";
 import { jobHref, refined } from "./route.js";
 
 export const PAGE = 50;
@@ -22,13 +25,15 @@ export const countOf = (byState, states) => states.reduce((n, s) => n + (byState
 
 const chosen = (params) => (Object.hasOwn(FILTERS, params.show) ? params.show : "All");
 
-export function readJobs(params, group) {
-  const state = FILTERS[chosen(params)];
-  const search = params.search?.trim();
-  return get("v1/jobs", { state, group, search, cursor: params.cursor, limit: PAGE });
+export function readJobs(params, more = {}) {
+  const filters = { state: FILTERS[chosen(params)], search: params.search?.trim() };
+  const page = { cursor: params.cursor, limit: PAGE };
+  return get("v1/jobs", { ...filters, ...scopeOf(params), ...page, ...more });
 }
 
-export function jobList({ data, errors }, params, byState = {}) {
+/** `group` is given on a group's page, where all members have one owner and the same labels. */
+export function jobList({ data, errors }, params, group) {
+  const counts = data.jobs?.counts;
   const chips = Object.entries(FILTERS).map(([name, states]) =>
     h(
       "a",
@@ -38,57 +43,71 @@ export function jobList({ data, errors }, params, byState = {}) {
         "aria-current": name === chosen(params) && "true",
       },
       name,
-      h("span", count(countOf(byState, states.length ? states : Object.keys(byState)))),
+      counts && h("span", count(countOf(counts, states.length ? states : Object.keys(counts)))),
     ),
   );
   const tools = [
     h("nav.chips", { "aria-label": "Filter" }, chips),
-    searchBox("Name or id", params),
+    searchBox("Name, id or value", params),
   ];
-  return card("Jobs", tools, data.jobs ? rows(data.jobs, params) : awaited(errors.jobs));
+  const body = data.jobs ? rows(data.jobs, params, group) : awaited(errors.jobs);
+  return h("div.listing", card("Jobs", tools, body));
 }
 
-function rows(page, params) {
-  if (page.items.length) return [table(COLUMNS, page.items, (job) => job.id), pager(page, params)];
-  if (params.search || params.cursor || chosen(params) !== "All") {
-    return [empty("No job matches", "Try another filter or search."), pager(page, params)];
+function rows(page, params, group) {
+  const pages = pager(page, params, group && ["First", "Next"]);
+  if (page.items.length) return [table(columns(params, group), page.items, (job) => job.id), pages];
+  if (params.search || params.cursor || chosen(params) !== "All" || isNarrowed(params)) {
+    return [empty("No job matches", "Try another filter or search."), pages];
   }
   return empty("No jobs yet", "Start one with ", h("code", "supervisorctl submit job.yaml"), ".");
 }
 
-export function named(job, href) {
-  return [h("a.name", { href, title: job.name }, job.name), h("span.sub.mono", job.id)];
+/** With `params`, its owner and labels are shown too, and narrow the view. */
+export function named(job, href, params) {
+  const about = h("span.sub.about", h("code", job.id), params && tags(job, narrowedBy(params)));
+  return [nameLink(job, href), about];
 }
 
 export function costCell(job) {
-  const saved = 1 - job.cost / job.on_demand_cost;
+  const saved = job.saving_fraction;
   const note = saved >= 0 ? `${percent(saved)} saved` : "over on-demand";
-  return [money(job.cost), job.on_demand_cost > 0 && h("span.sub", note)];
+  return [money(job.cost), saved !== null && h("span.sub", note)];
 }
 
 function status(job) {
   const alerts = job.alerts.filter((kind) => kind !== "job_failed");
-  const flags = alerts.map((kind) => h("span.flag", { key: kind }, adviceFor(kind)[0]));
-  const [first, ...output] = uncoloured(job.reason).split("\n");
-  const brief = [first, ...output.slice(-1)].join(": ");
-  return [badge(job.state), flags, h("span.sub.clipped", { title: job.reason }, brief)];
-}
-
-function progress(job) {
-  if (job.progress === null) return h("span.muted", NONE);
-  const late = job.slack_s < 0;
+  const flags = [...alerts.map(titleOf), machinesLeft(job)].filter(Boolean);
   return [
-    h("span.gauge", meter(job.progress, late && "bad"), percent(job.progress)),
-    job.slack_s !== null && h("span.sub", { class: late && "bad" }, slack(job.slack_s)),
+    badge(job.state),
+    flags.map((text) => [" ", h("span.flag", { key: text }, text)]),
+    h("span.sub.clipped", { title: gistOf(job) }, gistOf(job)),
   ];
 }
 
-const COLUMNS = [
-  ["Job", (job) => named(job, jobHref(job.id)), "lead"],
-  ["State", status, "wide"],
-  ["Progress", progress],
-  ["Checkpoint", (job) => (job.checkpoint ? since(job.checkpoint.committed_at) : NONE), "number"],
-  ["Attempts", (job) => count(job.attempts.at(-1)?.number ?? 0), "number minor"],
-  ["Cost", costCell, "number"],
-  ["Submitted", (job) => since(job.submitted_at), "number minor"],
-];
+function progress(job) {
+  const late = job.slack_s < 0;
+  const pace = job.slack_s !== null && h("span.sub", { class: late && "bad" }, slack(job.slack_s));
+  if (job.outran_estimate) {
+    return [h("span.warn", "past its estimate"), pace || h("span.sub", "finish unknown")];
+  }
+  if (job.progress === null) return h("span.muted", NONE);
+  return [h("span.gauge", meter(job.progress, late && "bad"), percent(job.progress)), pace];
+}
+
+function columns(params, group) {
+  const metric = group?.rank_by?.metric;
+  const score = (job) =>
+    Object.hasOwn(job.metrics, metric) ? h("b", figure(job.metrics[metric])) : NONE;
+  const saved = (job) => (job.checkpoint ? since(job.checkpoint.committed_at) : NONE);
+  return [
+    ["Job", (job) => named(job, jobHref(job.id), !group && params), "lead"],
+    ["State", status, "wide"],
+    group?.rank_by && [metric, score, "number metric"],
+    ["Progress", progress],
+    ["Checkpoint", saved, group?.rank_by ? "number minor" : "number"],
+    ["Attempts", (job) => count(job.attempts.at(-1)?.number ?? 0), "number minor"],
+    ["Cost", costCell, "number"],
+    !group && ["Submitted", (job) => since(job.submitted_at), "number minor"],
+  ].filter(Boolean);
+}

@@ -3,26 +3,34 @@
 // A view is opened with an id and a `refresh` function. It gives its `tab`, `title(data)`,
 // `sources(params)` to poll, and `render({data, errors}, params)`.
 
+import { readDigest } from "./alert_card.js";
 import { forgetToken, get, token } from "./api.js";
 import { h, show } from "./dom.js";
 import { banner, isUnreachable, masthead } from "./frame.js";
 import { Poller } from "./poll.js";
 import { route } from "./route.js";
+import { arrive, settle } from "./scroll.js";
 import { alertsView } from "./views/alerts.js";
+import { costsView } from "./views/costs.js";
 import { SHOWN_ALERTS, fleetView } from "./views/fleet.js";
 import { groupsView, groupView } from "./views/groups.js";
 import { jobView } from "./views/job.js";
 import { poolsView } from "./views/pools.js";
 import { signIn } from "./views/sign_in.js";
 
-const LISTS = new Map(Object.entries({ alerts: alertsView, groups: groupsView, pools: poolsView }));
+const LISTS = new Map(
+  Object.entries({ alerts: alertsView, groups: groupsView, costs: costsView, pools: poolsView }),
+);
 const DETAILS = new Map(Object.entries({ jobs: jobView, groups: groupView }));
 const COMMON = {
   health: () => get("readyz"),
+  me: () => get("v1/me"),
   fleet: () => get("v1/fleet"),
-  alerts: () => get("v1/alerts/digest", { limit: SHOWN_ALERTS }),
+  alerts: () => readDigest({ limit: SHOWN_ALERTS }),
 };
 
+// What would ask the daemon for something, and so cannot work while it is away.
+const CONTROLS = "input, select, .button, .chips, .tag";
 const GATHER_MS = 40; // readings that arrive together share a drawing
 
 const page = document.getElementById("page");
@@ -31,6 +39,7 @@ const own = new Poller(drawSoon);
 let drawTimer = null;
 let view = null;
 let viewPath = null;
+let viewCursor = null;
 
 function start() {
   common.watch(COMMON);
@@ -49,14 +58,16 @@ function signOut(why) {
 }
 
 function refresh() {
-  common.watch();
-  own.watch();
+  common.refresh();
+  own.refresh();
 }
 
 function navigate() {
   if (!token()) return signOut();
   const { path, name, id, params } = route();
   const moved = path !== viewPath;
+  arrive({ moved, paged: params.cursor !== viewCursor });
+  viewCursor = params.cursor;
   if (moved) {
     document.querySelector("dialog")?.close();
     own.clear();
@@ -65,10 +76,7 @@ function navigate() {
   }
   own.watch(view.sources(params));
   draw();
-  if (moved) {
-    scrollTo(0, 0);
-    page.querySelector("h1").focus();
-  }
+  if (moved) page.querySelector("h1").focus({ preventScroll: true });
 }
 
 function drawSoon() {
@@ -84,18 +92,21 @@ function draw() {
   if (Object.values(errors).some((error) => error.status === 401)) {
     return signOut("The daemon did not accept that token.");
   }
-  const stale = isUnreachable(common);
+  const [frozen, loading] = [isUnreachable(common), own.awaited.size > 0];
+  const main = h(
+    "main",
+    { key: viewPath, class: frozen && "frozen", "aria-busy": loading && "true" },
+    view.render({ data, errors }, route().params),
+  );
+  if (frozen) for (const control of main.querySelectorAll(CONTROLS)) control.inert = true;
   show(
     page,
     masthead(view.tab, data, () => signOut()),
     banner(common, Object.values(errors)),
-    h(
-      "main",
-      { key: viewPath, class: stale && "stale" },
-      view.render({ data, errors }, route().params),
-    ),
+    main,
   );
-  const flag = stale ? "(offline) " : data.alerts?.count ? `(${data.alerts.count}) ` : "";
+  if (!loading) settle();
+  const flag = frozen ? "(offline) " : data.alerts?.count ? `(${data.alerts.count}) ` : "";
   document.title = `${flag}${view.title(data)} · ${data.fleet?.name ?? "spot-supervisor"}`;
 }
 

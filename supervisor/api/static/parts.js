@@ -1,11 +1,12 @@
 // The pieces that views are made of.
 
 import { h } from "./dom.js";
-import { ago, percent, sentence, uncoloured } from "./format.js";
-import { refined } from "./route.js";
+import { ago, pairs, percent, shortened, uncoloured } from "./format.js";
+import { refined, searchFor } from "./route.js";
 
 const TOAST_MS = 5000;
-const QUOTED_LINES = 4;
+const NAME_LETTERS = 44;
+const VALUE_LETTERS = 40;
 const TONES = {
   running: "good",
   succeeded: "done",
@@ -14,6 +15,7 @@ const TONES = {
   evicted: "warn",
   warning: "warn",
   refusing: "warn",
+  no_capacity: "warn",
   lost: "bad",
   failed: "bad",
   crashed: "bad",
@@ -53,11 +55,13 @@ export function since(timestamp) {
   return h("time", { datetime: timestamp, title: timestamp }, ago(timestamp));
 }
 
-/** A reason, which may end in a job's last lines of output. The last of those tell the most. */
-export function cause(text) {
-  const [first, ...output] = uncoloured(text).split("\n");
-  const tail = output.slice(-QUOTED_LINES).join("\n");
-  return [h("p.cause", sentence(first)), tail && h("pre.quote", tail)];
+/** A reason in a line, and under it the job's last output if the reason quotes any. */
+export function cause(gist, reason = gist) {
+  const output = uncoloured(reason).split("\n").slice(1).join("\n");
+  return [
+    h("p.cause", gist),
+    output && h("details", h("summary", "Its last output"), h("pre.quote", output)),
+  ];
 }
 
 export function meter(fraction, mood) {
@@ -81,20 +85,39 @@ export function table(columns, rows, keyOf) {
   return h("table", h("thead", h("tr", head)), h("tbody", body));
 }
 
-export function pager(page, params) {
+export function pager(page, params, [first, next] = ["Newest", "Older"]) {
   if (!page.more && !params.cursor) return null;
   return h(
     "nav.pager",
     { "aria-label": "Pages" },
-    params.cursor && h("a.button", { key: "newest", href: refined({}) }, "Newest"),
-    page.more && h("a.button", { key: "older", href: refined({ cursor: page.cursor }) }, "Older"),
+    params.cursor && h("a.button", { key: "first", href: refined({}) }, first),
+    page.more && h("a.button", { key: "next", href: refined({ cursor: page.cursor }) }, next),
   );
 }
 
 export function searchBox(label, params) {
-  const input = ({ target }) => location.replace(refined({ search: target.value }));
+  const input = ({ target }) => searchFor(target.value);
   const attributes = { type: "search", placeholder: label, "aria-label": label, maxlength: 200 };
-  return h("input", { ...attributes, value: params.search ?? null, on: { input } });
+  return h("input", { ...attributes, value: params.search, on: { input } });
+}
+
+/** A choice that is kept in the address. `options` are [value, label]. */
+export function choice(label, options, chosen, changesFor) {
+  const option = ([value, text]) =>
+    h("option", { key: value, value: value || true, selected: value === chosen }, text);
+  const change = ({ target }) => location.assign(refined(changesFor(target.value)));
+  return h("select", { key: label, "aria-label": label, on: { change } }, options.map(option));
+}
+
+/** A link to a job or a group. A sweep's members differ only in their values. */
+export function nameLink({ name, values }, href) {
+  return [h("a.name", { href, title: name }, shortened(name, NAME_LETTERS)), swept(values)];
+}
+
+export function swept(values = {}) {
+  const all = pairs(values);
+  const text = all.map((pair) => shortened(pair, VALUE_LETTERS)).join(" ");
+  return text && h("code.values", { title: all.join(" ") }, text);
 }
 
 export function command(text) {
@@ -102,7 +125,7 @@ export function command(text) {
     // Selected as well, because browsers offer the clipboard only over HTTPS and on localhost.
     getSelection().selectAllChildren(currentTarget.previousSibling);
     const [copy] = await Promise.allSettled([(async () => navigator.clipboard.writeText(text))()]);
-    toast(copy.status === "fulfilled" ? "copied" : "selected, ready to copy");
+    toast(copy.status === "fulfilled" ? "Copied" : "Selected, ready to copy");
   };
   const button = h(
     "button",
@@ -116,7 +139,7 @@ let toastTimer;
 
 export function toast(message) {
   const element = document.getElementById("toast");
-  element.textContent = sentence(message);
+  element.textContent = message;
   clearTimeout(toastTimer);
   toastTimer = setTimeout(() => element.replaceChildren(), TOAST_MS);
 }

@@ -5,7 +5,8 @@ import { query } from "./api.js";
 export function route() {
   const [path, search] = location.hash.replace(/^#\/?/, "").split("?");
   const [name, id = ""] = path.split("/");
-  const params = Object.fromEntries(new URLSearchParams(search));
+  const given = new URLSearchParams(search);
+  const params = { ...Object.fromEntries(given), label: given.getAll("label") };
   return { path, name, id: decoded(id), params };
 }
 
@@ -23,5 +24,15 @@ export function refined(changes) {
   return `#/${path}${query({ ...params, cursor: "", ...changes })}`;
 }
 
+let typedHash = null;
+
+/** However many keys it takes, a search is one step for the Back button. */
+export function searchFor(search) {
+  if (location.hash === typedHash) location.replace(refined({ search }));
+  else location.assign(refined({ search }));
+  typedHash = location.hash;
+}
+
+export const fleetHref = (params) => `#/fleet${query(params)}`;
 export const jobHref = (id) => `#/jobs/${encodeURIComponent(id)}`;
 export const groupHref = (id) => `#/groups/${encodeURIComponent(id)}`;

@@ -13,6 +13,7 @@ const LEGEND = {
   spot: "Work on spot",
   "on-demand": "Work on-demand",
   unsaved: "Not saved yet",
+  saving: "Saving on request",
   wasted: "Lost work",
   checkpoint: "Checkpoint",
   notice: "Notice",
@@ -67,14 +68,16 @@ function machineSpan(machine) {
 
 function attemptSpans(attempt) {
   if (!attempt.running_at) return [];
-  const [from, keptUntil] = [seconds(attempt.running_at), seconds(attempt.kept_until)];
-  const what = `Attempt ${attempt.number}`;
-  const rest = attempt.ended_at
-    ? { style: "wasted", what: `${what}, lost` }
-    : { style: "unsaved", what: `${what}, not saved yet` };
-  const kept = { style: attempt.market, from, to: keptUntil, what: `${what}, kept` };
-  const spans = [kept, { ...rest, from: keptUntil, to: endOf(attempt) }];
-  return spans.filter((span) => span.to > span.from);
+  const keptUntil = seconds(attempt.kept_until);
+  const askedAt = keptUntil - attempt.checkpointing_s;
+  const span = (style, what, from, to) =>
+    to > from ? [{ style, what: `Attempt ${attempt.number}, ${what}`, from, to }] : [];
+  const rest = attempt.ended_at ? ["wasted", "lost"] : ["unsaved", "not saved yet"];
+  return [
+    ...span(attempt.market, "kept", seconds(attempt.running_at), askedAt),
+    ...span("saving", "saving", askedAt, keptUntil),
+    ...span(...rest, keptUntil, endOf(attempt)),
+  ];
 }
 
 function bar({ style, from, to, what }, scale) {
@@ -116,19 +119,17 @@ function attemptTable(attempts) {
   return [older.length > 0 && h("details.padded", summary, list(older)), list(recent)];
 }
 
-function lostWork({ ended_at, kept_until }) {
-  return ended_at && kept_until ? duration(seconds(ended_at) - seconds(kept_until)) : NONE;
-}
-
 function where({ number, pool, market, nodes }) {
   return [h("b.ordinal", `#${number}`), h("code", pool), ` ${market}`, nodes > 1 && ` × ${nodes}`];
 }
 
 const COLUMNS = [
   ["Attempt", where, "wide"],
+  ["Version", (a) => `v${a.version}`],
   ["Outcome", (a) => badge(a.end ?? (a.running_at ? "running" : "starting"))],
   ["Resumed from", (a) => a.resumed_from ?? (a.running_at ? "the beginning" : NONE), "text"],
   ["Started", (a) => clock(seconds(a.started_at)), "number minor"],
   ["Lasted", (a) => duration(endOf(a) - seconds(a.started_at)), "number"],
-  ["Lost work", lostWork, "number"],
+  ["Saving", (a) => (a.checkpointing_s ? duration(a.checkpointing_s) : NONE), "number"],
+  ["Lost work", (a) => (a.lost_s === null ? NONE : duration(a.lost_s)), "number"],
 ];

@@ -1,24 +1,32 @@
 import { alertCards } from "../alert_card.js";
+import { get } from "../api.js";
 import { h } from "../dom.js";
+import { filters, isNarrowed, scopeOf } from "../filters.js";
 import { count, duration, hourly, money, percent } from "../format.js";
 import { ACTIVE, countOf, jobList, readJobs } from "../job_list.js";
 import { awaited, heading, stat } from "../parts.js";
+import { coverage } from "./costs.js";
 
 export const SHOWN_ALERTS = 2;
 
-export function fleetView() {
+export function fleetView(_, refresh) {
   return {
     tab: "fleet",
     title: () => "Fleet",
-    sources: (params) => ({ jobs: () => readJobs(params) }),
+    sources: (params) => ({
+      jobs: () => readJobs(params),
+      ...(isNarrowed(params) && { narrowed: () => get("v1/fleet", scopeOf(params)) }),
+    }),
     render({ data, errors }, params) {
       // Good news is given only on fresh evidence.
       const calm = data.alerts?.count === 0 && !errors.alerts && !errors.health && data.health?.ok;
+      const source = isNarrowed(params) ? "narrowed" : "fleet";
       return [
-        heading("Fleet", calm && h("span.badge.good", "No open alerts")),
-        data.alerts && alertCards(data.alerts),
-        data.fleet ? figures(data.fleet) : awaited(errors.fleet),
-        jobList({ data, errors }, params, data.fleet?.jobs),
+        heading("Fleet", calm && h("span.badge.good", "No open alerts"), filters(data.fleet, params)),
+        data.alerts && alertCards(data.alerts, refresh),
+        data[source] ? figures(data[source]) : awaited(errors[source]),
+        data.narrowed && coverage(data.narrowed),
+        jobList({ data, errors }, params),
       ];
     },
   };

@@ -1,10 +1,12 @@
-import { cancelButton } from "../actions.js";
+import { actions } from "../actions.js";
 import { alertCards, readRaised } from "../alert_card.js";
-import { get, jobPath } from "../api.js";
+import { get } from "../api.js";
 import { h } from "../dom.js";
+import { filters, isNarrowed, scopeOf } from "../filters.js";
 import { count, hourly } from "../format.js";
 import { costCard, timeCard } from "../job_figures.js";
 import { PAGE, costCell, countOf, jobList, named, readJobs } from "../job_list.js";
+import { particulars, readJob } from "../job_summary.js";
 import { awaited, badge, card, empty, heading, pager, since, table, tone } from "../parts.js";
 import { groupHref, jobHref } from "../route.js";
 import { absent } from "./absent.js";
@@ -15,16 +17,20 @@ export function groupsView() {
   return {
     tab: "groups",
     title: () => "Groups",
-    sources: ({ cursor }) => ({ groups: () => get("v1/groups", { cursor, limit: PAGE }) }),
+    sources: (params) => ({
+      groups: () => get("v1/groups", { ...scopeOf(params), cursor: params.cursor, limit: PAGE }),
+    }),
     render: ({ data, errors }, params) => [
-      heading("Groups"),
-      h("div.card", data.groups ? rows(data.groups, params) : awaited(errors.groups)),
+      heading("Groups", filters(data.fleet, params)),
+      h("div.card.listing", data.groups ? rows(data.groups, params) : awaited(errors.groups)),
     ],
   };
 }
 
 function rows(page, params) {
-  if (page.items.length) return [table(COLUMNS, page.items, (row) => row.id), pager(page, params)];
+  const columns = [["Group", (group) => named(group, groupHref(group.id), params), "lead"], ...COLUMNS];
+  if (page.items.length) return [table(columns, page.items, (row) => row.id), pager(page, params)];
+  if (isNarrowed(params)) return empty("No group matches", "Try another filter.");
   const keys = [h("code", "sweep"), " or ", h("code", "array")];
   return empty("No groups yet", "A job file with ", keys, " makes one.");
 }
@@ -38,8 +44,10 @@ function members(group) {
   return [h("div.stack", { "aria-hidden": "true" }, ORDER.map(part)), h("span.sub", group.reason)];
 }
 
+const ranking = ({ metric, goal }) =>
+  `Listed by their latest ${metric}, ${goal === "min" ? "lowest" : "highest"} first.`;
+
 const COLUMNS = [
-  ["Group", (group) => named(group, groupHref(group.id)), "lead"],
   ["Members", members, "wide"],
   ["State", (group) => badge(group.state)],
   ["Billing now", (group) => hourly(group.hourly_cost), "number"],
@@ -52,8 +60,8 @@ export function groupView(id, refresh) {
     tab: "groups",
     title: (data) => data.group?.name ?? id,
     sources: (params) => ({
-      group: () => get(jobPath(id)),
-      jobs: () => readJobs(params, id),
+      group: () => readJob(id),
+      jobs: () => readJobs(params, { group: id, ranked: true }),
       cost: () => get("v1/cost", { job: id, limit: 1 }),
       raised: () => readRaised(id),
     }),
@@ -67,20 +75,19 @@ export function groupView(id, refresh) {
         "div.padded",
         h("p.verdict", h("strong", `${done} succeeded`)),
         members(group),
+        group.rank_by && h("p.muted", ranking(group.rank_by)),
       );
-      const details = [h("code", group.id), h("span", "submitted ", since(group.submitted_at))];
-      const actions = h("div.actions", !group.ended_at && cancelButton(group, refresh));
       return [
-        heading(group.name, badge(group.state), actions),
-        h("div.summary", h("p.links.muted", details)),
-        data.raised && alertCards(data.raised),
+        heading(group.name, badge(group.state), actions(group, data.me, refresh)),
+        h("div.summary", particulars(group)),
+        data.raised && alertCards(data.raised, refresh),
         h(
           "div.trio",
           costCard(group),
           card("Members", null, tally),
           timeCard(data.cost?.total, errors.cost),
         ),
-        jobList({ data, errors }, params, group.members),
+        jobList({ data, errors }, params, group),
       ];
     },
   };

@@ -1,6 +1,6 @@
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { NONE, count, duration, hourly, percent, plural } from "../format.js";
+import { NONE, ago, count, duration, hourly, percent, plural } from "../format.js";
 import { awaited, badge, empty, heading, meter, searchBox, table } from "../parts.js";
 
 const LISTED = 100;
@@ -38,10 +38,12 @@ function rows(pools, search) {
 const isTried = (pool) => pool.launches + pool.refusals + pool.instances > 0;
 
 function name(pool) {
+  const refusal = pool.last_refusal && `refused ${ago(pool.refused_at)}: ${pool.last_refusal}`;
+  const notes = [pool.accelerators, refusal].filter(Boolean).join(" · ");
   return [
     h("code", pool.pool),
-    pool.answer !== null && [" ", badge("refusing")],
-    h("span.sub.clipped", [pool.accelerators, pool.answer].filter(Boolean).join(" · ")),
+    pool.flag && [" ", badge(pool.flag)],
+    h("span.sub.clipped", { title: notes }, notes),
   ];
 }
 

@@ -17,13 +17,14 @@ export function signIn(problem, signedIn) {
     pattern: "\\s*[!-~]+\\s*",
     title: "A token is ASCII, without spaces.",
   });
+  const own = ["Use the token that ", h("code", "supervisorctl users add"), " printed for you. "];
   const otherwise = [", or else ", h("code", "api.token"), " in its state folder."];
   const form = h(
     "form.card",
     { on: { submit } },
     brand(),
     h("h1", "Sign in"),
-    h("p.muted", "Use the ", h("code", "token"), " from the daemon's configuration", otherwise),
+    h("p.muted", own, "The admin's is the daemon's ", h("code", "token"), otherwise),
     h("label.field", "Token", token),
     h(
       "label.choice",
