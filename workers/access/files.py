@@ -42,6 +42,10 @@ class Files(asyncssh.SFTPServer):
             resolved = b"/"
         return resolved
 
+    def exit(self) -> None:
+        """With no status, scp reports a failure."""
+        self.channel.exit(0)
+
     # These follow a link at the end of the path too.
 
     def open(self, path: bytes, pflags: int, attrs: asyncssh.SFTPAttrs) -> Any:

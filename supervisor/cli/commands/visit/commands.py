@@ -8,8 +8,6 @@ import time
 import click
 
 from supervisor.cli import output
-from supervisor.cli.commands.visit import openssh
-from supervisor.cli.commands.visit.doorway import NoGateway, NoRoute
 from supervisor.cli.connecting import connect
 from supervisor.cli.errors import BadInput, Failure
 from supervisor.cli.options import job_argument
@@ -35,6 +33,9 @@ def exec(job: str, node: int, command: tuple[str, ...]) -> None:
     It runs in the job's folder, environment and container, with no shell between: for a pipeline,
     use `sh -c`. The exit code is the command's, or 255 if it was cut short.
     """
+    from supervisor.cli.commands.visit import openssh
+    from supervisor.cli.commands.visit.doorway import NoGateway, NoRoute
+
     line = shlex.join(command)
     try:
         if len(line.encode()) > MAX_COMMAND_BYTES:
@@ -63,6 +64,8 @@ def ssh(job: str, node: int) -> None:
 
     It starts in the job's folder, environment and container. What it starts ends with it.
     """
+    from supervisor.cli.commands.visit import openssh
+
     client = connect()
     sys.exit(openssh.visit(client, client.find(job).id, {"kind": "ssh", "node": node}, []))
 
@@ -77,6 +80,9 @@ def forward(job: str, port: int, local: int | None, node: int) -> None:
 
     It follows the job to its next machine, and ends when the job has none left.
     """
+    from supervisor.cli.commands.visit import openssh
+    from supervisor.cli.commands.visit.doorway import NoRoute
+
     local = local or port
     try:
         socket.create_server(("127.0.0.1", local)).close()

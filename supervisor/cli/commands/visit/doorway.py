@@ -53,7 +53,7 @@ class Doorway(NamedTuple):
         give_up_at = time.monotonic() + NEWS_LIMIT_S
         with suppress(SupervisorError):
             while time.monotonic() < give_up_at:
-                machines = client.request("GET", f"/v1/jobs/{self.job}")["machines"]
+                machines = client.request("GET", f"/v1/jobs/{self.job}/machines")
                 states = [each["state"] for each in machines if each["id"] == self.instance]
                 if states not in (["booting"], ["ready"], ["working"]):
                     return "the machine was evicted or removed, so this visit has ended"
