@@ -56,4 +56,5 @@ redis:
 
 .venv-trainers/.dev: pyproject.toml constraints.txt | .venv-trainers/bin/pip
 	.venv-trainers/bin/pip install -q -c constraints.txt -e '.[dev,trainers]'
+	.venv-trainers/bin/python scripts/download_test_model.py
 	@touch $@

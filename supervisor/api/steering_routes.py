@@ -14,6 +14,7 @@ from supervisor.daemon.context import Context
 from supervisor.daemon.errors import RequestError
 from supervisor.daemon.operations import changes, commands, planning, submission
 from supervisor.daemon.upkeep import archives
+from supervisor.files.job import JobFile
 
 router = APIRouter()
 
@@ -75,7 +76,7 @@ def _submit(context: Context, user: str, body: bodies.SubmitRequest) -> bodies.S
             group = commands.find(context, family).group
             count = group.size if group else 1
             return bodies.Submitted(id=family, job_count=count, warnings=[], repeated=True)
-        warnings = planning.plan(context, body.job).warnings
+        warnings = planning.plan(context, body.job).warnings + _unheard(context, body.job)
         start = body.start_from.source() if body.start_from else None
         family = submission.submit(
             context, body.job, body.secrets, body.uploads, family, user=user, start=start
@@ -136,6 +137,14 @@ def evict_job(
 def remove_job(context: TheContext, target: TheTarget) -> None:
     """Delete an ended job's checkpoints, logs and outputs."""
     commands.remove(context, target)
+
+
+def _unheard(context: Context, file: JobFile) -> list[str]:
+    if not file.policy.notify or any(
+        getattr(t, "takes_notices", False) for t in context.config.alerts
+    ):
+        return []
+    return ["policy.notify reaches nobody: the configuration has no webhook or Slack target for it"]
 
 
 def _fresh(context: Context, index: JobIndex, job: str) -> schemas.JobView:

@@ -15,7 +15,8 @@ from supervisor.daemon.operations.commands import Target
 from supervisor.daemon.operations.drafts import Version
 from supervisor.daemon.operations.versions import NewFile
 from supervisor.daemon.reconcile.agent_reports import checkpoint_of
-from supervisor.daemon.state.records import JobRecord
+from supervisor.daemon.sources.endings import record_ending
+from supervisor.daemon.state.records import JobRecord, Profile
 from workers.storage.checkpoints import catalog
 
 
@@ -69,6 +70,8 @@ def resume(
     changes = list(parts.map(plan, ended))
     if new and (version := changes[0].version):
         warnings += versions.surprises(parts.bucket, ended[0], version)
+    # Or a quick resume would hide the ending from `policy.notify`.
+    record_ending(parts.bucket, parts.mirror.current(), target.id, parts.clock())
     list(parts.map(carry_out, changes))
     return warnings
 
@@ -175,8 +178,10 @@ def _demand_parents_done(parts: Parts, live: list[JobRecord], version: Version) 
 
 def _tell(parts: Parts, change: _Change, key: str | None, *more: Observation) -> None:
     job, version = change.record.job.id, change.version
-    if version is None:
-        parts.reconciler.tell(job, *more)
-        return
-    revision = versions.store(parts.bucket, change.record, version)
-    parts.reconciler.tell(job, revision, *more, profile=replace(version.profile, request_key=key))
+    revisions = [versions.store(parts.bucket, change.record, version)] if version else []
+
+    def new_profile(record: JobRecord) -> Profile:
+        is_new = version and steering.is_news(record.job, revisions[0])
+        return replace(version.profile if version and is_new else record.profile, request_key=key)
+
+    parts.reconciler.tell(job, *revisions, *more, profile=new_profile)

@@ -54,7 +54,7 @@ def submit(
     start: OtherJob | protocol.Mount | None = None,
 ) -> str:
     """The id of the job, or of the group. All of it is in the bucket when this returns."""
-    family = family or _id_of(file, random_ids.token_hex(6))
+    family = family or _new_id(_kind_of(file))
     file = dependencies.resolve(parts, file)
     drafts.secure_inputs(parts, family, file, secrets, uploads)
     if isinstance(start, protocol.Mount) and start.archive:
@@ -109,7 +109,7 @@ def claim(parts: Parts, file: JobFile, user: str, key: str | None) -> Iterator[C
         elif parts.reconciler.tell(job):  # its daemon may have died before Redis heard of it
             yield Claim(job, is_taken=True)
         else:
-            yield Claim(_id_of(file, digits), is_taken=False)
+            yield Claim(_kind_of(file) + digits, is_taken=False)
     finally:
         parts.store.release(lease)
 
@@ -219,8 +219,12 @@ def _reopen(parts: Parts, request: Submit) -> _Recorder:
     return _Recorder(parts, request, JobFile.model_validate(request.file), secrets)
 
 
-def _id_of(file: JobFile, digits: str) -> str:
-    return ("g" if file.is_group else "j") + digits
+def _kind_of(file: JobFile) -> str:
+    return "g" if file.is_group else "j"
+
+
+def _new_id(kind: str) -> str:
+    return kind + random_ids.token_hex(6)
 
 
 def _lease(name: str) -> str:

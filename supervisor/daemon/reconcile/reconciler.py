@@ -18,12 +18,12 @@ from msgspec.structs import replace
 
 from supervisor.core.conditions import Condition
 from supervisor.core.effects import Effect, due_effects
-from supervisor.core.jobs import steering
 from supervisor.core.jobs.lifecycle import Decision, decide
+from supervisor.core.limits import Limits
 from supervisor.core.machines.pools import View, claims
-from supervisor.core.observations import ClockSetBack, Grant, Observation, Revise, Revoke
+from supervisor.core.observations import ClockSetBack, Grant, Observation, Revoke
 from supervisor.core.spec import MAX_CLOCK_SKEW_S, Timeouts
-from supervisor.core.state import Instance, Job
+from supervisor.core.state import Instance, Job, Permit
 from supervisor.daemon.errors import DecisionFailed
 from supervisor.daemon.fleet.catalog import Catalog
 from supervisor.daemon.fleet.cloud_calls import Call, Calls, Rank
@@ -48,6 +48,9 @@ log = structlog.get_logger()
 _decode_envelope = msgspec.json.Decoder(Envelope).decode
 
 
+NewProfile = Callable[[JobRecord], Profile]
+
+
 class Contended(Exception):
     """Someone else changed the job, or took the pool's probe, first."""
 
@@ -69,6 +72,7 @@ class Reconciler:
         calls: Calls,
         timing: Timeouts,
         clock: Callable[[], float],
+        limits: Limits | None = None,
     ) -> None:
         self._store = store
         self._bucket = bucket
@@ -79,6 +83,7 @@ class Reconciler:
         self._calls = calls
         self._timing = timing
         self._clock = clock
+        self._limits = limits
         self._turns: WeakValueDictionary[str, AbstractContextManager[bool]] = WeakValueDictionary()
         self._turns_lock = threading.Lock()
 
@@ -99,7 +104,13 @@ class Reconciler:
         """
         job, now = record.job.id, self._clock()
         offers, pool_stats = self._catalog.known_offers(record.profile), self._pools.pool_stats()
-        view = View(offers=offers, pool_stats=pool_stats, timing=self._timing, heard_until=now)
+        view = View(
+            offers=offers,
+            pool_stats=pool_stats,
+            timing=self._timing,
+            heard_until=now,
+            limits=self._limits,
+        )
         decision = decide(record.job, observations, view, now)
         events = (*record.events, *decision.events)
         record = replace(record, job=decision.job, events=events, wake_at=decision.wake_at)
@@ -110,17 +121,20 @@ class Reconciler:
             self.tell(job, *observations)
 
     def tell(
-        self, job: str, *observations: Observation, profile: Profile | None = None
+        self, job: str, *observations: Observation, profile: NewProfile | None = None
     ) -> JobRecord | None:
         """Record a request before it is acknowledged. Its effects are left to the workers.
 
-        `profile` goes with a `Revise`, and is stored in the same write.
+        What `profile` makes of the newest record is stored in the same write.
         """
         # A request that seems to change nothing writes nothing, so it cannot find a newer revision.
         self._catch_up(job)
         record = self._decide(job, observations, profile).record
         # A large sweep's launches wait their turn, as any new job's do, behind evictions.
-        routine = all(isinstance(observation, Grant | Revoke) for observation in observations)
+        routine = all(
+            isinstance(observation, Grant | Revoke | Permit) for observation in observations
+        )
+        routine = routine and not (record and record.job.has_started)  # it needs a replacement
         self._store.wake([job], self._clock() if routine else 0)
         return record
 
@@ -227,13 +241,13 @@ class Reconciler:
         self._store.schedule(job, record.revision, min(times, default=None))
 
     def _decide(
-        self, job: str, observations: Sequence[Observation], profile: Profile | None = None
+        self, job: str, observations: Sequence[Observation], new_profile: NewProfile | None = None
     ) -> Decided:
         with self._turn_at(job):
             for _ in range(CONTENDED_RETRIES):
                 with suppress(Contended):
-                    return self._decide_once(job, observations, profile)
-            return self._decide_once(job, observations, profile)
+                    return self._decide_once(job, observations, new_profile)
+            return self._decide_once(job, observations, new_profile)
 
     def _turn_at(self, job: str) -> AbstractContextManager[bool]:
         """Only for speed: this daemon's threads would lose many races against each other."""
@@ -241,7 +255,7 @@ class Reconciler:
             return self._turns.setdefault(job, threading.RLock())
 
     def _decide_once(
-        self, job: str, observations: Sequence[Observation], profile: Profile | None
+        self, job: str, observations: Sequence[Observation], new_profile: NewProfile | None
     ) -> Decided:
         began = self._clock()
         opened = self._store.open(job)
@@ -252,15 +266,13 @@ class Reconciler:
             junk = opened.queued
         else:
             ended = record.job.outcome is not None and not observations
-            is_revised = any(
-                steering.is_news(record.job, o) for o in observations if isinstance(o, Revise)
-            )
-            profile = profile if profile and is_revised else record.profile
+            profile = new_profile(record) if new_profile else record.profile
             view = View(
                 offers=() if ended else self._catalog.known_offers(profile),
                 pool_stats=self._pools.pool_stats(),
                 timing=self._timing,
                 heard_until=opened.heard_until,
+                limits=self._limits,
             )
             seen = [*observations, *(envelope.observation for envelope in envelopes)]
             now = self._clock()
