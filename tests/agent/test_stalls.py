@@ -104,8 +104,9 @@ def test_without_py_spy_each_process_writes_its_own_stack(rig, python_that_py_sp
     assert "stalled" in machine.wait_exit().detail
     log = rig.logs()
     assert "py-spy could not read process" in log
-    stacks = [re.search(r"line \d+ in (\w+)", part)[1] for part in log.split("faulthandler")[1:]]
-    assert stacks == ["wait_for_gradients", "load_a_batch", "load_a_batch"]
+    assert log.count("by Python's faulthandler") == 3
+    stacks = re.findall(r"line \d+ in (\w+)", log)
+    assert stacks == ["load_a_batch", "load_a_batch", "wait_for_gradients"]
     assert sorted(path.name for path in machine.workdir.iterdir()) == ["log", "train.py"]
     assert not machine.processes("train.py")
 

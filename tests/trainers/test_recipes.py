@@ -10,6 +10,7 @@ from tests.support.recipes import (
     stored_weights,
     uninterrupted_weights,
 )
+from workers.storage.metrics import read_history
 
 pytestmark = [pytest.mark.trainers, pytest.mark.timeout(900)]
 
@@ -45,6 +46,10 @@ def test_a_run_evicted_with_and_without_notice_ends_with_the_same_weights(tmp_pa
         assert survivor.report().restored.attempt == 2
         for machine in rig.machines:
             assert not any(report.troubles for report in machine.inbox())
+        if name == "huggingface":
+            segments = read_history(rig.bucket, rig.job).curves["loss", "step"]
+            assert (segments[0].points[0][0], segments[-1].points[-1][0]) == (10, STEPS)
+            assert survivor.report().metrics["loss"] < segments[0].points[0][1]
         weights = stored_weights(rig.bucket, rig.job, 3)
 
     assert_same_weights(weights, uninterrupted_weights(name, tmp_path / "plain", STEPS))

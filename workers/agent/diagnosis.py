@@ -33,6 +33,7 @@ MAX_TOOL_CHARACTERS = 16_000
 TOOL_LIMIT_S = 10
 PART_LIMIT_S = 20  # for all the stacks from outside, and again for those from inside
 ABORT_LIMIT_S = 3
+RELAY_LIMIT_S = 0.5  # a process whose standard error goes to a file is never heard
 _MAX_READ_BYTES = 1024 * 1024
 _PYTHON = re.compile(r"python|pypy", re.IGNORECASE)
 
@@ -88,7 +89,8 @@ class Diagnosis:
     def ask(self) -> None:
         """Has each process that py-spy did not read write its own stack, and die."""
         give_up_at = time.monotonic() + PART_LIMIT_S
-        for process in self._unseen:
+        # Children first: a parent's death can signal them, frozen or not.
+        for process in reversed(self._unseen):
             if self._given_up.is_set() or time.monotonic() > give_up_at:
                 return
             if not _has_faulthandler(process):
@@ -97,9 +99,10 @@ class Diagnosis:
             self._say(f"the stack of process {process.pid}, by Python's faulthandler")
             with suppress(psutil.Error):
                 _forbid_core_dump(process)
+                written = self._log.written_bytes
                 process.send_signal(signal.SIGABRT)
                 process.resume()
-                self._await_last_words(process)
+                self._await_last_words(process, written)
 
     def _list_processes(self) -> None:
         lines = [f"{'PID':>8} {'PARENT':>8} {'STATE':<10} {'CPU':>5} {'MEMORY':>9}  COMMAND"]
@@ -176,13 +179,15 @@ class Diagnosis:
         is_cut = len(shown) == MAX_TOOL_CHARACTERS
         return tool.returncode == 0, shown + ("\n[the rest is left out]" if is_cut else "")
 
-    def _await_last_words(self, process: psutil.Process) -> None:
-        """Until it is dead and its output has come through, so that stacks are not mixed."""
+    def _await_last_words(self, process: psutil.Process, before: int) -> None:
+        """Until its output has come through, so that stacks are not mixed."""
         give_up_at = time.monotonic() + ABORT_LIMIT_S
-        before = written = self._log.written_bytes
+        written = before
         while time.monotonic() < give_up_at and not self._given_up.wait(0.1):
-            if before < written == self._log.written_bytes and not is_alive(process):
-                return
+            if not is_alive(process):
+                if before < written == self._log.written_bytes:
+                    return
+                give_up_at = min(give_up_at, time.monotonic() + RELAY_LIMIT_S)
             written = self._log.written_bytes
 
     def _say(self, heading: str, text: str = "") -> None:

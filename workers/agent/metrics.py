@@ -146,7 +146,7 @@ class MetricsWriter:
         path: Path,
         bucket: Bucket,
         key: str | None,
-        resumed_from: protocol.Commit | None,
+        restored: protocol.Commit | None,
         interval_s: float,
         mask: Callable[[str], str],
         note: Callable[[str, str], None],
@@ -154,7 +154,7 @@ class MetricsWriter:
         self._bucket = bucket
         self._key = key
         self._is_shown = key is not None
-        self._resumed_from = resumed_from and (resumed_from.attempt, resumed_from.saved_at)
+        self._resumed_from = (restored.attempt, restored.saved_at) if restored else None
         self._interval_s = interval_s
         self._note = note
         self._has_skipped = False
