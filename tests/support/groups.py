@@ -2,6 +2,8 @@
 
 import itertools
 
+from msgspec.structs import replace
+
 from supervisor.core.observations import Cancel
 from supervisor.daemon.context import Context
 from supervisor.daemon.fleet.bucket_access import BucketAccess
@@ -74,6 +76,13 @@ class World:
 
     def end(self, index):
         self.daemon.reconciler.tell(self.jobs()[index].id, Cancel())
+
+    def finish(self, job, outcome="succeeded"):
+        """Records the outcome, as if the job had run."""
+        record = self.daemon.mirror.current()[job]
+        ended = replace(record.job, outcome=outcome, ended_at=self.now)
+        self.daemon.records.append(replace(record, revision=record.revision + 1, job=ended))
+        self.daemon.reconciler.tell(job)
 
     def fold(self):
         fold_admissions(self.daemon.admissions, self.daemon.mirror)
