@@ -100,6 +100,7 @@ class Context:
             performer=Performer(bucket, self.clouds, self.builder, self.pools, clock),
             calls=calls or self.cloud_calls,
             timing=self.timing,
+            limits=self.limits,
             clock=clock,
         )
         self.admitter = Admitter(
