@@ -1,7 +1,5 @@
 """The limits on the real daemon code, with groups, crashes and a second leader."""
 
-import itertools
-
 import msgspec
 import pytest
 
@@ -47,7 +45,7 @@ class Limited(SteppedDaemon):
         self.run(30)
         while self.cloud.vms:
             oldest = next(iter(self.cloud.vms.values()))
-            self._do(lambda job=oldest.job: self.context.reconciler.tell(job, Cancel()))
+            self.context.reconciler.tell(oldest.job, Cancel())
             self.run(30)
         return self.launched
 
@@ -77,22 +75,22 @@ def test_a_member_takes_the_place_that_the_one_before_has_just_left():
     assert daemon.launched == ["sweep-0", "sweep-1", "sweep-2", "low"]
 
 
-def test_a_daemon_that_dies_after_any_admission_keeps_the_limit_and_the_order():
-    for fatal in itertools.count(1):
-        daemon, writes = Limited(1), itertools.count(1)
+def test_a_permit_that_was_stored_and_never_told_counts_after_redis_is_lost():
+    def die(key, data):
+        raise Crash
 
-        def die(key, data, daemon=daemon, writes=writes, fatal=fatal):
-            if key.startswith("admissions/") and next(writes) == fatal:
-                daemon.redis = MemoryRedis(lambda: daemon.now)
-                raise Crash
-
-        for priority in range(3):
-            daemon.add(f"p{priority}", policy={"priority": priority})
-        daemon.bucket.on_write = die
-        assert (daemon.drain(), daemon.most) == (["p2", "p1", "p0"], 1)
-        if next(writes) <= fatal:
-            break
-    assert fatal > 3
+    daemon = Limited(1)
+    daemon.add("promised")
+    daemon.context.reconciler.tell(next(iter(daemon.context.mirror.current())))
+    daemon.bucket.on_write = die
+    with pytest.raises(Crash):
+        daemon.context.admitter.tick()
+    daemon.bucket.on_write = lambda key, data: None
+    daemon.redis = MemoryRedis(lambda: daemon.now)
+    daemon.restart()
+    rebuild_if_needed(daemon.context)
+    daemon.add("next")
+    assert (daemon.drain(), daemon.most) == (["promised", "next"], 1)
 
 
 def test_a_second_leader_does_not_give_out_room_that_the_first_has_promised():

@@ -11,6 +11,7 @@ from unittest import mock
 
 import structlog
 
+from supervisor.core.admission import permits
 from supervisor.core.jobs.paging import FAILURE_PAGES_FOR_S
 from supervisor.daemon.operations import submission
 from supervisor.files.config import Config
@@ -68,6 +69,7 @@ class World:
     def __init__(self, seed, bias=UNBIASED):
         self.bias = bias
         self.seed, self.random, self.config = seed, random.Random(seed), CONFIG
+        self.limits = self.config.limits.for_core()
         self.timeline = Timeline()
         self.troubles = Troubles(self.timeline)
         self.bucket = MemoryBucket(lambda: self.timeline.now)
@@ -198,6 +200,8 @@ class World:
         if not old or old.conditions != new.conditions:
             self.nudge("pager", 0.25)
         if new.spec.group and (not old or old.outcome != new.outcome or not new.instances):
+            self.nudge("groups", 0.5)
+        if any(permits.concerns(r.job, self.limits) for r in self.checks.records.values()):
             self.nudge("groups", 0.5)
         if old and old.checkpoint != new.checkpoint:
             self.nudge("janitor", 1)

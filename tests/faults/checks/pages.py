@@ -81,7 +81,7 @@ class Pages:
             if job.outcome or not job.admitted:
                 continue
             stranded = not any(vm.job == job.id for vm in cloud.existing())
-            if stranded and not any(i.launched_at for i in job.instances):
+            if stranded and not job.is_held and not any(i.launched_at for i in job.instances):
                 wrongs.add(Wrong("no_capacity", job.id))
             if self._world.timeline.now > (job.spec.deadline_at or math.inf):
                 wrongs.add(Wrong("deadline_at_risk", job.id))
