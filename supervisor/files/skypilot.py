@@ -12,10 +12,10 @@ from supervisor.files.errors import shown
 from supervisor.files.job import JobFile, Script
 from supervisor.files.job_sections import is_our_variable
 from supervisor.files.reader import MAX_FILE_BYTES, Document, read_document
-from supervisor.files.skypilot_mounts import SkyMount, convert_mounts, is_for_writing
+from supervisor.files.skypilot_mounts import SkyMount, convert_mounts, is_for_writing, review_writes
 from supervisor.files.skypilot_resources import SkyResources, SkySection, convert_resources
 from supervisor.files.skypilot_scripts import Scripts
-from supervisor.files.skypilot_tools import Machine
+from supervisor.files.skypilot_tools import Machine, needs_cuda_10
 from supervisor.files.skypilot_workdir import SkyRepository, Workdir
 from supervisor.files.validation import validate
 
@@ -61,11 +61,13 @@ def convert(path: Path | str, env_overrides: Mapping[str, str] | None = None) ->
     # A secret's value is never written out, so it cannot fill in a path.
     variables = task.envs | dict.fromkeys(task.secrets)
 
-    sections = convert_resources(task.resources, task.num_nodes, notes)
-    container = _container(sections.pop("container"), task, notes)
     workdir = Workdir(task.workdir, document.path, variables, notes)
+    scripts = Scripts(task.setup, task.run, workdir, notes)
+    sections = convert_resources(
+        task.resources, task.num_nodes, notes, needs_cuda_10=needs_cuda_10(scripts.code)
+    )
+    container = _container(sections.pop("container"), task, notes)
     machine = Machine(task.num_nodes, bool(container), "image_id" in sections["resources"])
-    scripts = Scripts(task.setup, task.run, workdir, machine, notes)
     # A program in `setup` may read a path from a variable that the script does not name.
     seen_by_setup = task.setup and "\n".join(
         filter(None, [scripts.setup_code, *variables.values()])
@@ -78,9 +80,10 @@ def convert(path: Path | str, env_overrides: Mapping[str, str] | None = None) ->
             "checkpoint.dir is not shared: a node sees the others' files only after a restore"
         )
     mounts.copies = workdir.history(scripts.code) | mounts.copies
+    review_writes(mounts.copies, scripts.run_code, notes)
     workdir.review(mounts.copies)
     envs, exports = _envs(task, notes)
-    setup, run = scripts.convert(mounts, envs | dict.fromkeys(task.secrets), exports)
+    setup, run = scripts.convert(machine, mounts, envs | dict.fromkeys(task.secrets), exports)
     job = {
         "name": task.name,
         "workdir": workdir.path,
@@ -135,16 +138,15 @@ def _container(image: str | None, task: _Task, notes: list[str]) -> str | dict[s
         return image
     if _PASSWORD in task.envs:
         task.secrets[_PASSWORD] = task.envs.pop(_PASSWORD)
-    username, server = (
-        task.envs.pop(name, None) or task.secrets.pop(name, None)
-        for name in ("SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_SERVER")
-    )
+    names = ("SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_SERVER")
+    values = [(task.envs.pop(name, None), task.secrets.pop(name, None)) for name in names]
+    username, server = (plain or secret for plain, secret in values)
     if server and not image.startswith(f"{server}/"):
         image = f"{server}/{image}"
     if not username:
         notes.append(
-            "container: the task gives no SKYPILOT_DOCKER_USERNAME, so the login was left out; "
-            f"set container.username, and container.password_secret: {_PASSWORD}"
+            "container: the login was left out, since it has no user; "
+            "convert again with --env SKYPILOT_DOCKER_USERNAME=NAME"
         )
         return image
     return {"image": image, "username": username, "password_secret": _PASSWORD}

@@ -84,7 +84,12 @@ def _our_name(name: str) -> str:
 
 
 def with_stand_ins(
-    items: list[str], clouds: Collection[str], has_image: bool, notes: list[str]
+    items: list[str],
+    clouds: Collection[str],
+    notes: list[str],
+    *,
+    has_image: bool,
+    needs_cuda_10: bool,
 ) -> list[str]:
     """Adds the nearest GPUs, when `clouds` sell none of those that the task asks for."""
     if not set(clouds) <= set(_CLOUDS):
@@ -99,7 +104,11 @@ def with_stand_ins(
     notes += [f"resources.accelerators: {shown(item)} {why}" for item, why in problems.items()]
     if len(problems) < len(wanted):
         return items
-    added = dict.fromkeys(each for parts in wanted.values() for each in _nearest(*parts, clouds))
+    # The T4 is the newest GPU of CUDA 10. Otherwise it is too slow, and lacks bfloat16.
+    choices = ["T4"] if needs_cuda_10 else [name for name in _SOLD if name != "T4"]
+    added = dict.fromkeys(
+        each for parts in wanted.values() for each in _nearest(*parts, choices, clouds)
+    )
     if added:
         notes.append(
             f"resources.accelerators: added {' and '.join(added)}, with at least as much memory; "
@@ -131,14 +140,11 @@ def _problem(name: str, count: int, clouds: Collection[str], has_image: bool) ->
     return problem
 
 
-def _nearest(name: str, count: int, clouds: Collection[str]) -> list[str]:
+def _nearest(name: str, count: int, choices: list[str], clouds: Collection[str]) -> list[str]:
     fitting = {
-        other: gpu.memory_gb
-        for other, gpu in _SOLD.items()
-        # The T4 has no bfloat16, and is much slower than the GPUs that it would replace.
-        if other != "T4"
-        and gpu.memory_gb >= _MEMORY_GB.get(name, math.inf)
-        and count in _counts(other, clouds)
+        other: _MEMORY_GB[other]
+        for other in choices
+        if _MEMORY_GB[other] >= _MEMORY_GB.get(name, math.inf) and count in _counts(other, clouds)
     }
     least_gb = min(fitting.values(), default=0)
     return [f"{other}:{count}" for other, memory_gb in fitting.items() if memory_gb == least_gb]

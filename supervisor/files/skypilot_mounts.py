@@ -7,7 +7,7 @@ becomes `checkpoint.dir`, others lead into $OUTPUT_DIR, and any other source is 
 import posixpath
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Annotated
@@ -27,17 +27,19 @@ _AZURE_URL = re.compile(r"^https://([a-z0-9]{3,24})\.blob\.core\.windows\.net/([
 _STORE_SCHEMES = {"s3": "s3", "gcs": "gs", "azure": "az"}
 _CHECKPOINTS = re.compile("(?i)checkpoint|ckpt")
 _RESULTS = re.compile(r"(?i)\b(out|runs|logs|experiments)\b|output|result|artifact")
+_OUTPUT_OPTION = re.compile(
+    r"(?i)\b(?:out|(?:out|output|save|checkpoint|ckpt|results?)[-_]?(?:dir|path|folder)|output)"
+    r"[= ]+[\"']?([\w~./${}-]{1,300})"
+)
 _MAX_PATH_CHARACTERS = 4096
 # Folders in the workdir, for what `setup` writes to a mount.
 _CHECKPOINT_FOLDER = "sky_checkpoint"
 _SETUP_OUTPUTS = "sky_outputs"
 
-_Path = Annotated[str, Field(max_length=_MAX_PATH_CHARACTERS)]
-
 
 class _Storage(SkySection):
-    name: _Path | None = None
-    source: Annotated[list[_Path], BeforeValidator(one_or_many)] = Field(default=[], max_length=100)
+    name: str | None = None
+    source: Annotated[list[str], BeforeValidator(one_or_many)] = Field(default=[], max_length=100)
     store: str | None = None
     mode: str = "MOUNT"
 
@@ -62,12 +64,12 @@ class Mounts:
 
 def fill(text: str, envs: Mapping[str, str | None], label: str, notes: list[str]) -> str | None:
     """With the task's variables put in, as SkyPilot does. None if that leaves no path."""
-    names = dict.fromkeys(braced or bare for braced, bare in _VARIABLE.findall(text))
+    names = [braced or bare for braced, bare in _VARIABLE.findall(text)]
     declared = {name: envs[name] for name in names if name in envs}
-    filled = _VARIABLE.sub(
-        lambda match: (declared.get(match[1] or match[2], match[0]) or "")[:_MAX_PATH_CHARACTERS],
-        text,
-    )
+    if len(text) + sum(len(declared.get(name) or "") for name in names) > _MAX_PATH_CHARACTERS:
+        notes.append(f"{label} was left out, because {shown(text)} is too long for a path")
+        return None
+    filled = _VARIABLE.sub(lambda match: declared.get(match[1] or match[2], match[0]) or "", text)
     if None in declared.values() or re.fullmatch(r"\s*|\w+://(/.*)?", filled):
         options = [f"--env {name}=VALUE" for name, value in declared.items() if not value]
         step = f"convert again with {' '.join(options)}" if options else "give it a path"
@@ -118,6 +120,18 @@ def convert_mounts(
         if path != checkpoint and path not in outputs:
             result.copies |= _copies(path, mount, envs, notes)
     return result
+
+
+def review_writes(copies: Collection[str], run: str, notes: list[str]) -> None:
+    """Tasks often read and write one mounted bucket, which is only a copy here."""
+    for value in _OUTPUT_OPTION.findall(run):
+        if any(
+            str(path) in copies for path in (PurePosixPath(value), *PurePosixPath(value).parents)
+        ):
+            notes.append(
+                f"run: {shown(value)} lies in a copy, and would be lost; "
+                'write "$CHECKPOINT_DIR" or "$OUTPUT_DIR" in its place'
+            )
 
 
 def is_for_writing(path: str) -> bool:

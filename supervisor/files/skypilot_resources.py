@@ -92,7 +92,9 @@ class SkyResources(SkyCandidate):
     ordered: list[SkyCandidate] = Field(default=[], max_length=256)
 
 
-def convert_resources(sky: SkyResources, nodes: int, notes: list[str]) -> dict[str, Any]:
+def convert_resources(
+    sky: SkyResources, nodes: int, notes: list[str], *, needs_cuda_10: bool
+) -> dict[str, Any]:
     """The job file's `labels`, `container`, `resources` and `policy`."""
     notes += sky.leftovers("resources.")
     if sky.ordered or (isinstance(sky.accelerators, list) and len(sky.accelerators) > 1):
@@ -121,7 +123,13 @@ def convert_resources(sky: SkyResources, nodes: int, notes: list[str]) -> dict[s
     if "accelerators" in resources and "instance_type" not in resources:
         places = one_or_many(resources.get("infra", []))
         clouds = list(dict.fromkeys(place.partition("/")[0] for place in places))
-        gpus = with_stand_ins(one_or_many(resources["accelerators"]), clouds, bool(image_id), notes)
+        gpus = with_stand_ins(
+            one_or_many(resources["accelerators"]),
+            clouds,
+            notes,
+            has_image=bool(image_id),
+            needs_cuda_10=needs_cuda_10,
+        )
         resources["accelerators"] = _one_or_list(gpus)
     if limits := [each.max_hourly_cost for each in candidates if each.max_hourly_cost]:
         resources["max_hourly_cost"] = _plain(max(limits) * nodes)

@@ -51,6 +51,7 @@ _RARE_VARIABLES = {
     "SKYPILOT_NUM_JOBS": '"${SPOT_ARRAY_SIZE:-1}"',
 }
 
+_NEEDS_SSH = re.compile(r"\b(?:mpirun|mpiexec|horovodrun|hostfile|pdsh)\b|(?<![\w./-])ssh ")
 # What a task may count on and does not get, with what to say about it.
 _MISSING = {
     r"/home/(?:ubuntu|gcpuser|azureuser|sky)\b|\bch(?:own|sh)\b.{0,40}? (?:ubuntu|gcpuser)\b": (
@@ -75,12 +76,9 @@ _MISSING = {
 
 
 class Scripts:
-    def __init__(
-        self, setup: str, run: str, workdir: Workdir, machine: Machine, notes: list[str]
-    ) -> None:
+    def __init__(self, setup: str, run: str, workdir: Workdir, notes: list[str]) -> None:
         self._own = {"setup": setup, "run": run}
         self._workdir = workdir
-        self._machine = machine
         self._notes = notes
         self._unread: list[str] = []
         # Each is a script without its comments, followed by the scripts that it calls.
@@ -89,13 +87,15 @@ class Scripts:
         self.code = f"{self.setup_code}\n{self.run_code}"
 
     def convert(
-        self, mounts: Mounts, envs: Mapping[str, str | None], exports: Mapping[str, str]
+        self,
+        machine: Machine,
+        mounts: Mounts,
+        envs: Mapping[str, str | None],
+        exports: Mapping[str, str],
     ) -> tuple[str | None, str]:
         """`setup` and `run`. `exports` are the task's variables that `envs` may not hold."""
-        self._review(envs)
-        tools = Tools(
-            self.code, self._machine, is_partly_unread=bool(self._unread), notes=self._notes
-        )
+        self._review(machine, envs)
+        tools = Tools(self.code, machine, is_partly_unread=bool(self._unread), notes=self._notes)
         clone = self._workdir.clone(mounts.copies)
         is_mounted = SKY_WORKDIR in mounts.copies
         link = [] if is_mounted else [f'ln -sfn "$PWD" {SKY_WORKDIR}']
@@ -103,7 +103,7 @@ class Scripts:
         own = {name: shlex.quote(value) for name, value in exports.items()}
 
         def script(key: str, first: list[str]) -> str:
-            variables = self._variables(key, [*envs, *own]) | own
+            variables = self._variables(key, machine.num_nodes, [*envs, *own]) | own
             lines = [*first, *shell, *(f"export {k}={value}" for k, value in variables.items())]
             if _SEARCHES_COMMAND_LINES.search(self.setup_code if key == "setup" else self.run_code):
                 lines.insert(0, _FROM_A_FILE.format(key=key))
@@ -124,20 +124,24 @@ class Scripts:
         self._unread += [name for name in missing if name.rpartition("/")[2] not in fetched]
         return f"{code}\n{called}"
 
-    def _setup_variables(self) -> dict[str, str]:
+    def _setup_variables(self, num_nodes: int) -> dict[str, str]:
         variables = {
             "SKYPILOT_TASK_ID": _JOB_ID,
-            "SKYPILOT_NUM_NODES": str(self._machine.num_nodes),
+            "SKYPILOT_NUM_NODES": str(num_nodes),
             "SKYPILOT_SETUP_NUM_GPUS_PER_NODE": '"$SPOT_NUM_GPUS"',
         }
         # Ranks are given out at each attempt, after setup, so only a lone node knows its own.
-        if self._machine.num_nodes == 1:
+        if num_nodes == 1:
             variables |= {"SKYPILOT_SETUP_NODE_RANK": "0", "SKYPILOT_SETUP_NODE_IPS": "127.0.0.1"}
         return variables
 
-    def _variables(self, key: str, own: Collection[str]) -> dict[str, str]:
+    def _variables(self, key: str, num_nodes: int, own: Collection[str]) -> dict[str, str]:
         if key == "setup":
-            code, variables, known = self.setup_code, self._setup_variables(), _RARE_VARIABLES
+            code, variables, known = (
+                self.setup_code,
+                self._setup_variables(num_nodes),
+                _RARE_VARIABLES,
+            )
         else:
             code, variables = self.run_code, dict(_RUN_VARIABLES)
             known = _RARE_VARIABLES | _FORMER_NAMES
@@ -158,7 +162,7 @@ class Scripts:
                 self._notes.append(f"{key}: {shown(name)[1:-1]} has no counterpart and is unset")
         return variables
 
-    def _review(self, envs: Mapping[str, str | None]) -> None:
+    def _review(self, machine: Machine, envs: Mapping[str, str | None]) -> None:
         values = "\n".join(value or "" for value in envs.values())
         for key, text in (("setup", self.setup_code), ("run", self.run_code), ("envs", values)):
             for pattern, problem in _MISSING.items():
@@ -169,6 +173,11 @@ class Scripts:
                 self._notes.append(
                     f"{key}: the folder above the workdir is not ~; write ~ for '..'"
                 )
+        if machine.num_nodes > 1 and (found := _NEEDS_SSH.search(self.code)):
+            self._notes.append(
+                f"{shown(found[0])} needs SSH between the nodes, which is not set up here; "
+                "start each node's workers with torchrun"
+            )
         if self._unread:
             listed = ", ".join(map(shown, dict.fromkeys(self._unread)))
             self._notes.append(f"could not read {listed}, so conda is not provided for it")

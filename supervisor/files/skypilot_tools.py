@@ -38,6 +38,9 @@ _PACKAGES = {
 
 _MAKES_AN_ENVIRONMENT = re.compile(r"\buv (?:venv|sync|run|init|add)\b|\bactivate\b|VIRTUAL_ENV")
 _UV_SYSTEM = re.compile(r"(\buv pip (?:install|uninstall|sync)\b[^\n;&|]{0,500}?) --system(?!\S)")
+_FILLS_PATH = re.compile(
+    r"\bpip[3x]? +(?:-\S+ +){0,5}(?:install|sync)|activate|conda|PATH=|poetry|pixi"
+)
 _TORCH_PIN = re.compile(r"(?<![\w-])torch[>=0-9., ]{0,20}?(==|<=?) ?([12])\.([0-9]{1,2})([\w.+]*)")
 
 
@@ -69,10 +72,19 @@ class Tools:
             self._add_uv()
         if _names("conda|mamba|source activate|miniconda3", code):
             self._add_conda()
+        if needs_cuda_10(code):
+            notes.append("the task's torch is built for CUDA 10, and for no GPU newer than a T4")
         if old_torch:
             self._add_older_python(*old_torch)
         elif _names("uv pip", code) and not machine.has_container:
             self._give_uv_an_environment()
+        # A torchrun that nothing in the task can have put on PATH came with its cloud's image.
+        is_provided = machine.has_container or is_partly_unread or _FILLS_PATH.search(code)
+        if _names("(?<!run )(?<!/)torchrun", code) and not is_provided:
+            self.install.append("command -v torchrun >/dev/null || pip install torch || exit")
+            notes.append("the task calls torchrun without installing it, so setup installs torch")
+        if _names("mpirun|mpiexec|horovodrun", code):  # SkyPilot's user is not root
+            self.activate.append("export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1")
 
     def packages(self, *, clones: bool) -> list[str]:
         """The lines for the distribution's packages, which come before all others."""
@@ -125,8 +137,6 @@ class Tools:
         self._notes.append(
             f"{shown(pin)} has no build for Python 3.12, so the job gets Python {version}"
         )
-        if newest < (1, 13) and "+cu" not in pin:
-            self._notes.append(f"{shown(pin)} is built for CUDA 10, and no GPU newer than a T4")
 
     def _give_uv_an_environment(self) -> None:
         """In SkyPilot one is active from the start, and `uv pip` installs into that."""
@@ -138,6 +148,12 @@ class Tools:
                 "no environment is active until the task activates one, and the system's Python "
                 "is not the job's: give such a `uv pip` --python python, in place of any --system"
             )
+
+
+def needs_cuda_10(code: str) -> bool:
+    """Before 1.13, a plain `pip install torch` gave such a build."""
+    old = _old_torch(code)
+    return old is not None and old[1] < (1, 13) and not re.search(r"\bcu11[0-9]\b", code)
 
 
 def _old_torch(code: str) -> tuple[str, tuple[int, int]] | None:

@@ -20,6 +20,7 @@ _GIT_COMMANDS = {
     "ls-files", "merge", "pull", "push", "remote", "reset", "restore", "rev-list", "rev-parse",
     "show", "stash", "status", "submodule", "switch", "tag",
 }  # fmt: skip
+_NEEDS_GIT = re.compile(r"\bdvc (?:exp|pull|push|repro)\b|\bpre-commit ")
 _VERSION_FROM_GIT = re.compile("setuptools[-_]scm|hatch-vcs|versioneer|dynamic-versioning")
 
 
@@ -94,7 +95,11 @@ class Workdir:
         is_link = any(os.path.isfile(folder / ".git") for folder in self._folders)
         source = os.path.join(self.path, ".git").removeprefix("./")
         builds = (self._read(name) or "" for name in ("pyproject.toml", "setup.py"))
-        is_needed = _uses_git(scripts) or any(map(_VERSION_FROM_GIT.search, builds))
+        is_needed = (
+            _uses_git(scripts)
+            or bool(_NEEDS_GIT.search(scripts))
+            or any(map(_VERSION_FROM_GIT.search, builds))
+        )
         if is_needed and (is_there or not self._folders):
             self._notes.append("workdir: the task needs .git, so that is a mount, of up to 1 GiB")
             return {".git": source}

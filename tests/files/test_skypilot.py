@@ -191,6 +191,34 @@ def test_what_a_task_leaves_open_is_as_large_as_in_skypilot(converted, resources
     assert (ours.cpus, ours.memory, ours.disk_size) == sizes
 
 
+@pytest.mark.parametrize(("pin", "gpu"), [("torch==1.8.1", "T4:1"), ("torch==1.8.1+cu111", "L4:1")])
+def test_a_stand_in_is_one_that_the_tasks_torch_can_drive(converted, pin, gpu):
+    job, _ = converted(f"run: pip install {pin}\nresources: {{accelerators: V100}}")
+    assert str(job.resources.accelerators[1]) == gpu
+
+
+def test_results_that_go_to_a_copied_bucket_are_named(converted):
+    _, notes = converted("""
+        file_mounts: {/b: {source: "s3://b"}}
+        run: train --data /b/data --output_dir=/b/runs --out /big
+    """)
+    assert [line for line in notes.splitlines() if "would be lost" in line] == [
+        "run: '/b/runs' lies in a copy, and would be lost; "
+        'write "$CHECKPOINT_DIR" or "$OUTPUT_DIR" in its place'
+    ]
+
+
+def test_a_registrys_user_may_be_given_when_converting(converted):
+    task = """
+        run: x
+        resources: {image_id: "docker:team/a"}
+        secrets: [SKYPILOT_DOCKER_USERNAME, SKYPILOT_DOCKER_PASSWORD]
+    """
+    assert "--env SKYPILOT_DOCKER_USERNAME=NAME" in converted(task)[1]
+    job, _ = converted(task, SKYPILOT_DOCKER_USERNAME="me")
+    assert (job.container.username, job.secrets) == ("me", ("SKYPILOT_DOCKER_PASSWORD",))
+
+
 def test_labels_carry_over_where_they_are_valid(converted):
     job, notes = converted("run: x\nresources: {labels: {team: vision, 'a b': c}}")
     assert job.labels == {"team": "vision"}
@@ -260,6 +288,8 @@ def test_choices_merge_and_inherit_and_the_widening_is_named(converted):
         ("envs: {A: /home/ubuntu/a}", "scripts run as root"),
         ("setup: ~/sky_templates/ray/start_cluster", "SkyPilot's own folders"),
         ("setup: gsutil cp gs://b/a .", "not your credentials"),
+        ("num_nodes: 2\nsetup: mpirun a", "needs SSH between the nodes"),
+        pytest.param(f"workdir: {'$A' * 9999}\nenvs: {{A: {'a' * 9999}}}", "too long", id="long"),
         ("setup: sleep infinity", "never ends"),
         ("setup: bash absent.sh", "could not read 'absent.sh'"),
         ("envs: {A: b}\nsetup: echo export A=c >> ~/.bashrc", "A in ~/.bashrc now outranks"),

@@ -176,6 +176,17 @@ def test_an_old_torch_gets_a_python_that_it_was_built_for(machine, pin, python):
     assert machine.setup() == machine.run() == [python]
 
 
+def test_a_torchrun_that_came_with_another_clouds_image_is_installed(machine):
+    machine.program("pip", 'echo "$*"')
+    assert machine.convert("run: torchrun a.py").setup() == ["install torch"]
+    assert machine.convert("setup: pip install .\nrun: torchrun a.py").setup() == ["install ."]
+
+
+def test_mpi_may_run_as_root(machine):
+    machine.program("mpirun", "echo $OMPI_ALLOW_RUN_AS_ROOT$OMPI_ALLOW_RUN_AS_ROOT_CONFIRM")
+    assert machine.convert("run: mpirun -np 8 train").run() == ["11"]
+
+
 def test_a_task_that_needs_no_tool_is_given_none(machine):
     machine.convert("run: |\n  cat uv.lock  # not conda\n  echo torch==2.10.0 torch\\<3.0 anaconda")
     assert machine.job.setup is None
@@ -205,8 +216,12 @@ def test_history_that_no_script_needs_stays_behind_with_a_note(machine, reposito
     machine.convert("workdir: .\nrun: git clone a b && cd b && git pull")
     assert machine.job.file_mounts == {}
     assert "add `.git: .git` to file_mounts" in machine.notes
-    (repository / "pyproject.toml").write_text("[tool.setuptools_scm]")
-    assert list(machine.convert("workdir: .\nrun: x").job.file_mounts) == [".git"]
+
+
+@pytest.mark.parametrize(("run", "build"), [("dvc repro", ""), ("x", "[tool.setuptools_scm]")])
+def test_history_is_uploaded_for_a_tool_that_reads_it(machine, repository, run, build):
+    (repository / "pyproject.toml").write_text(build)
+    assert list(machine.convert(f"workdir: .\nrun: {run}").job.file_mounts) == [".git"]
 
 
 @pytest.mark.parametrize(
