@@ -1,6 +1,7 @@
 """Submitting jobs and steering them."""
 
 import hashlib
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -25,7 +26,13 @@ _BINARY = {
 
 @router.put("/archives/{sha256}", status_code=204, openapi_extra={"requestBody": _BINARY})
 async def upload_archive(context: TheContext, sha256: schemas.Sha256, request: Request) -> None:
-    """Store a workdir or a mount, as a tar.gz, under its SHA-256."""
+    """Store a workdir, a mount or a checkpoint, as a tar.gz, under its SHA-256."""
+    size_bytes, folder = int(request.headers.get("content-length", 0)), tempfile.gettempdir()
+    if size_bytes > shutil.disk_usage(folder).free:
+        raise RequestError(
+            f"the daemon has no room in {folder} for an upload of {size_bytes >> 20:,} MiB; free "
+            "some, or start it with TMPDIR on a larger disk"
+        )
     digest = hashlib.sha256()
     with tempfile.NamedTemporaryFile() as spool:
         async for chunk in request.stream():

@@ -1,4 +1,4 @@
-"""Packs the workdir and local mounts. The same files give the same bytes, so the same SHA-256."""
+"""Packs what a job uploads. The same files give the same bytes, so the same SHA-256."""
 
 import gzip
 import hashlib
@@ -16,6 +16,7 @@ from supervisor.files.gitignore import Rules, is_ignored, rules_above, rules_in
 from supervisor.home import state_folder
 
 MAX_ARCHIVE_BYTES = 1024**3
+MAX_CHECKPOINT_BYTES = 20 * 1024**3
 MAX_ENTRIES = 100_000
 
 # 2000-01-01. Not 0, because zip, and so building a wheel, refuses times before 1980.
@@ -27,6 +28,24 @@ _SHRINK = (
 )
 
 Progress = Callable[[int, int], None]  # bytes packed, bytes in all
+
+
+class _Kind(NamedTuple):
+    max_bytes: int
+    compression: int
+    to_shrink: str
+    to_leave_out: str
+
+
+_WORKDIR = _Kind(MAX_ARCHIVE_BYTES, 3, _SHRINK, "list it in .gitignore")
+_MOUNT = _Kind(MAX_ARCHIVE_BYTES, 3, _SHRINK, "move it out of the mount")
+# Weights hardly compress, and trying would take most of the time.
+_CHECKPOINT = _Kind(
+    MAX_CHECKPOINT_BYTES,
+    0,
+    "Give --from only the save that you need, or copy it to a bucket and give its URL.",
+    "move it out of the checkpoint",
+)
 
 
 class _Entry(NamedTuple):
@@ -42,7 +61,7 @@ def pack_workdir(
     root = Path(os.path.realpath(folder))
     if not os.path.isdir(root):
         raise FileError(f"the workdir {root} is missing or not a folder; check 'workdir'")
-    return _pack(root, Path(dest_file), progress, is_workdir=True)
+    return _pack(root, Path(dest_file), progress, _WORKDIR)
 
 
 def pack_mount(path: Path | str, dest_file: Path | str) -> str:
@@ -50,17 +69,27 @@ def pack_mount(path: Path | str, dest_file: Path | str) -> str:
     root = Path(os.path.realpath(path))
     if not os.path.isdir(root) and not os.path.isfile(root):
         raise FileError(f"{root} is missing or not a file or folder; check 'file_mounts'")
-    return _pack(root, Path(dest_file), None, is_workdir=False)
+    return _pack(root, Path(dest_file), None, _MOUNT)
 
 
-def _pack(root: Path, dest: Path, progress: Progress | None, *, is_workdir: bool) -> str:
-    remedy = "list it in .gitignore" if is_workdir else "move it out of the mount"
+def pack_checkpoint(
+    path: Path | str, dest_file: Path | str, progress: Progress | None = None
+) -> str:
+    """As `pack_mount`, for `submit --from`."""
+    root = Path(os.path.realpath(path))
+    if not os.path.isdir(root) and not os.path.isfile(root):
+        raise FileError(f"{root} is missing or not a file or folder; check --from")
+    return _pack(root, Path(dest_file), progress, _CHECKPOINT)
+
+
+def _pack(root: Path, dest: Path, progress: Progress | None, kind: _Kind) -> str:
+    remedy = kind.to_leave_out
     try:
-        entries = _select(root, {dest.resolve(), state_folder().resolve()}, is_workdir)
+        entries = _select(root, {dest.resolve(), state_folder().resolve()}, kind)
         try:
-            _write(root, entries, dest, Path() if is_workdir else Path("content"), progress)
-            if dest.stat().st_size > MAX_ARCHIVE_BYTES:
-                raise _too_large(root, entries)
+            _write(root, entries, dest, kind, progress)
+            if dest.stat().st_size > kind.max_bytes:
+                raise _too_large(root, entries, kind)
         except BaseException:
             dest.unlink(missing_ok=True)
             raise
@@ -86,9 +115,9 @@ class _LinkOutside(Exception):
     pass
 
 
-def _select(root: Path, skipped: set[Path], is_workdir: bool) -> list[_Entry]:
+def _select(root: Path, skipped: set[Path], kind: _Kind) -> list[_Entry]:
     """Sizes everything up before a byte is read, so that too much is refused at once."""
-    found = root.stat()
+    found, is_workdir = root.stat(), kind is _WORKDIR
     if stat.S_ISREG(found.st_mode):
         entries = [_Entry(root, found.st_mode, found.st_size)]
     else:
@@ -96,9 +125,9 @@ def _select(root: Path, skipped: set[Path], is_workdir: bool) -> list[_Entry]:
         for entry in _walk(root, rules_above(root) if is_workdir else None, skipped):
             entries.append(entry)
             if len(entries) > MAX_ENTRIES:
-                raise _too_many(root, entries)
-    if sum(entry.size_bytes for entry in entries) > MAX_ARCHIVE_BYTES:
-        raise _too_large(root, entries)
+                raise _too_many(root, entries, kind)
+    if sum(entry.size_bytes for entry in entries) > kind.max_bytes:
+        raise _too_large(root, entries, kind)
     return sorted(entries, key=lambda entry: entry.path.parts)
 
 
@@ -127,14 +156,15 @@ def _walk(root: Path, inherited: Rules | None, skipped: set[Path]) -> Iterator[_
 
 
 def _write(
-    root: Path, entries: list[_Entry], dest: Path, top: Path, progress: Progress | None
+    root: Path, entries: list[_Entry], dest: Path, kind: _Kind, progress: Progress | None
 ) -> None:
+    top = Path() if kind is _WORKDIR else Path("content")
     headers = [_header(root, entry, top) for entry in entries]
     total_bytes = sum(entry.size_bytes for entry in entries)
     done_bytes = 0
     with (
         dest.open("wb") as raw,
-        gzip.GzipFile("", "wb", compresslevel=3, fileobj=raw, mtime=0) as packed,
+        gzip.GzipFile("", "wb", compresslevel=kind.compression, fileobj=raw, mtime=0) as packed,
         tarfile.open(fileobj=packed, mode="w") as archive,
     ):
         for entry, header in zip(entries, headers, strict=True):
@@ -166,24 +196,24 @@ def _header(root: Path, entry: _Entry, top: Path) -> tarfile.TarInfo:
     return header
 
 
-def _too_large(root: Path, entries: list[_Entry]) -> FileError:
+def _too_large(root: Path, entries: list[_Entry], kind: _Kind) -> FileError:
     biggest = "".join(
         f"\n  {_size(entry.size_bytes):>12}  {shown(entry.path.relative_to(root.parent), 200)}"
         for entry in heapq.nlargest(5, entries, key=lambda entry: entry.size_bytes)
     )
     return FileError(
         f"{root} holds {_size(sum(entry.size_bytes for entry in entries))}, over the limit of "
-        f"{_size(MAX_ARCHIVE_BYTES)}. {_SHRINK} The biggest files:{biggest}"
+        f"{_size(kind.max_bytes)}. {kind.to_shrink} The biggest files:{biggest}"
     )
 
 
-def _too_many(root: Path, entries: list[_Entry]) -> FileError:
+def _too_many(root: Path, entries: list[_Entry], kind: _Kind) -> FileError:
     [(fullest, _)] = Counter(
         entry.path.parts[: len(root.parts) + 1] for entry in entries
     ).most_common(1)
     return FileError(
         f"{root} holds more than the limit of {MAX_ENTRIES:,} files and folders, many of them in "
-        f"{shown(fullest[-1])}. {_SHRINK}"
+        f"{shown(fullest[-1])}. {kind.to_shrink}"
     )
 
 

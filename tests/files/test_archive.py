@@ -9,7 +9,13 @@ from pathlib import Path
 import pytest
 
 from supervisor.files import archive
-from supervisor.files.archive import MAX_ARCHIVE_BYTES, pack_mount, pack_workdir
+from supervisor.files.archive import (
+    MAX_ARCHIVE_BYTES,
+    MAX_CHECKPOINT_BYTES,
+    pack_checkpoint,
+    pack_mount,
+    pack_workdir,
+)
 from supervisor.files.errors import FileError
 
 
@@ -160,3 +166,18 @@ def test_an_unreadable_file_is_named(monkeypatch):
                 pack_workdir(root, Path(folder, "out.tar.gz"))
         finally:
             os.seteuid(user)
+
+
+def test_a_checkpoint_is_packed_as_a_mount_is_and_has_a_limit_of_its_own(tmp_path):
+    weights, dest = tmp_path / "step-1/weights", tmp_path / "packed"
+    weights.parent.mkdir()
+    weights.write_bytes(bytes(100_000))
+
+    pack_checkpoint(weights.parent, dest)
+
+    with tarfile.open(dest, "r:gz") as archive:
+        assert archive.extractfile("content/weights").read() == bytes(100_000)
+    assert dest.stat().st_size > 100_000
+    os.truncate(weights, MAX_CHECKPOINT_BYTES + 1)
+    with pytest.raises(FileError, match=r"limit of 20,480\.0 MiB.* copy it to a bucket"):
+        pack_checkpoint(weights.parent, dest)

@@ -25,6 +25,7 @@ from workers.storage.checkpoints.records import (
 )
 from workers.storage.protocol import CheckpointFormat, Commit
 
+_NAME = re.compile(r"(?!\.\.?\Z)[^/\0]+")
 _PRETRAINED = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)")
 _TRAINER_RESUMES_BY = re.compile(r"(optimizer|scheduler)\.pt|rng_state(_\d+)?\.pth")
 
@@ -43,7 +44,7 @@ def lay_out(
     start.fetch(source, stopped)
     if source.is_dir() and not files_of(scan(source)):
         raise RestoreFailed(f"{start.name}, which the job is to start from, holds no files")
-    name = start.name if start.name not in ("", ".", "..") and "/" not in start.name else "start"
+    name = start.name if _NAME.fullmatch(start.name) else "start"
     root = folder / (OUTPUT if wanted == "outputs" else CHECKPOINT)
     if wanted == "outputs":
         source.replace(root if source.is_dir() else root / name)
