@@ -8,11 +8,17 @@ import sys
 from importlib import import_module
 from typing import Any
 
-import click
+# These imports make many objects that last, and searching them for garbage is 5% of `status`.
+gc.disable()
+try:
+    import click
 
-from supervisor.cli.errors import INTERRUPTED, BadInput, Failure
-from supervisor.client import InvalidInput, SupervisorError
-from supervisor.files.errors import FileError
+    from supervisor.cli.errors import INTERRUPTED, BadInput, Failure
+    from supervisor.client import InvalidInput, SupervisorError
+    from supervisor.files.errors import FileError
+finally:
+    gc.freeze()
+    gc.enable()
 
 # Heading in --help -> command -> the module that has a function of that name.
 _SECTIONS = {

@@ -1,6 +1,5 @@
 """The client's calls."""
 
-import copy
 import math
 import os
 import time
@@ -85,7 +84,9 @@ class Client:
 
     def patient(self) -> Self:
         """A client for the same daemon, all of whose calls ride out an outage as `wait` does."""
-        twin = copy.copy(self)
+        from copy import copy
+
+        twin = copy(self)
         twin._connection = self._patient
         return twin
 

@@ -1,6 +1,5 @@
 """`doctor`: checks that only read, and with --launch a trial job on each provider."""
 
-import logging
 import signal
 import sys
 import threading
@@ -128,6 +127,8 @@ def _places(config: "Config", infra: str | None, gpu: str | None) -> dict[str, s
 def _launch(
     config: "Config", home: Path, places: dict[str, str], gpu: str | None, yes: bool, report: Report
 ) -> None:
+    import logging
+
     import structlog
 
     from providers.base import Check
