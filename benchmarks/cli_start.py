@@ -2,7 +2,8 @@
 
     python -m benchmarks.cli_start [--rounds 30]
 
-Needs Linux. Exits 1 if a command takes more than both 150 ms and 8 bare starts.
+Needs Linux. Exits 1 if `status` takes more than 8 bare starts, or --help more than both that and
+150 ms.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from pathlib import Path
 from tests.support.deployment import SUPERVISORCTL, Deployment, local_pools
 
 JOB_COUNT = 10
-LIMIT_S, LIMIT_STARTS = 0.150, 8
+LIMIT_STARTS, HELP_LIMIT_S = 8, 0.150
 BARE = "python -c pass"
 CASES = {
     BARE: ([sys.executable, "-c", "pass"], os.pipe),
@@ -76,8 +77,9 @@ def main():
             f"| {name} | {wall_s * 1000:.0f} | {wall_s / bare_wall_s:.1f} "
             f"| {cpu_s * 1000:.0f} | {cpu_s / bare_cpu_s:.1f} |"
         )
-    limit_s = max(LIMIT_S, LIMIT_STARTS * bare_wall_s)
-    return any(wall_s > limit_s for wall_s, _ in medians.values())
+    limit_s = LIMIT_STARTS * bare_wall_s
+    help_s = medians.pop("--help")[0]
+    return help_s > max(HELP_LIMIT_S, limit_s) or any(s > limit_s for s, _ in medians.values())
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from datetime import datetime, timedelta
@@ -43,7 +44,8 @@ class Client:
     """Talks to one daemon: that of `url`, of the state folder `home`, or else of the environment.
 
     Every `job` is an id or a name, of a job or of a group. Where several jobs have had a name, a
-    call that reads takes the live one or else the newest, and a call that changes raises Conflict.
+    call that reads takes the live one or else the newest. If several are live, or the call changes
+    a job, it raises Conflict.
 
     A request that a busy daemon turns away is repeated for `patience_s`. Calls that wait or follow
     ride out an outage of up to `outage_s`. `on_outage` is called as either wait begins. A client
@@ -170,6 +172,8 @@ class Client:
         body: Json = {"budget": budget, "at": at}
         if file is not None:
             return self._change(job, "resume", body, key, (file, env, secrets), progress)
+        if secrets:
+            raise InvalidInput("secrets are stored with a job's code; give its job file too")
         resumed = self._change(job, "resume", body | {"envs": checked_env(env) or None}, key)
         if not workdir_has_changed(resumed, progress):
             return resumed
@@ -309,8 +313,7 @@ class Client:
 
         Raises WaitTimeout if it has not ended in `timeout_s`.
         """
-        for latest in self.watch(job, timeout_s=timeout_s, machines_go_s=machines_go_s):  # noqa: B007
-            pass
+        [latest] = deque(self.watch(job, timeout_s=timeout_s, machines_go_s=machines_go_s), 1)
         if not latest.ended:
             raise WaitTimeout(
                 f"timed out: {latest.id} is still {latest.state} ({gist(latest.reason)}); it goes "

@@ -77,8 +77,8 @@ class Connection(NamedTuple):
             return self._replace(persists=True)._repeat(exchange, once=False)
         except (Unreachable, NoReply, ApiError) as error:
             # Being turned away unread says nothing about the tries before.
-            answered = _is_refusal(error) and not _is_throttled(error)
-            if answered or not doubts:
+            unread = _is_throttled(error) or isinstance(error, Denied)
+            if not doubts or (_is_refusal(error) and not unread):
                 raise
             raise OutcomeUnknown(str(doubts[-1]), key) from error
 

@@ -36,6 +36,7 @@ def test_the_quick_commands_load_nothing_heavy(words, tmp_path):
     loaded = set(re.findall(r"\| +(\w+)", imports))
     assert "click" in loaded
     assert not loaded & {"rich", "pydantic", "yaml", "msgspec", "redis", "workers", "providers"}
+    assert not loaded & {"ssl", "email"}
 
 
 def test_the_version_is_the_package_s(offline):
@@ -102,6 +103,12 @@ def test_a_bad_job_is_refused_before_a_daemon_is_needed(
         (["resume", "j", "--budget", "nan"], "above 0"),
         (["evict", "j", "--notice", "2d"], "at most 1d"),
         (["cost", "--csv", "--json"], "one of"),
+        (["cost", "--by", "team"], "label:KEY"),
+        (["status", "j", "--owner", "ana"], "leave out JOB"),
+        (["status", "--label", "a=1", "--label", "a=2"], "each name once"),
+        (["submit", "job.yaml", "--key", ""], "it is empty"),
+        (["update", "j"], "nothing to change"),
+        (["update", "j", "--work", "5"], "write 5s"),
         (["validate", "missing.yaml"], "missing.yaml"),
         (["serve", "--config", "missing.yaml"], "missing.yaml"),
     ],

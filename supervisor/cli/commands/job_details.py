@@ -6,7 +6,7 @@ from supervisor import reasons
 from supervisor.cli import wording
 from supervisor.cli.commands import job_lists
 from supervisor.cli.output import Block, Cell, Styled, Table
-from supervisor.client import Attempt, Client, Job, NotFound, Startup
+from supervisor.client import Attempt, Client, Conflict, Job, NotFound, Startup
 from supervisor.times import span
 
 # On a terminal. A pipe gets everything.
@@ -65,8 +65,8 @@ def _parents(client: Client, job: Job) -> Iterator[tuple[Cell, Cell]]:
         try:
             found = client.status(parent)
             about = f"{wording.named(found.name, found.values)}, {found.state}"
-        except NotFound:
-            about = "no longer on record"
+        except (NotFound, Conflict):
+            about = "not on record, or not readable"
         yield Styled("" if number else "After", "bold"), f"{parent}  {about}"
 
 

@@ -41,6 +41,15 @@ def _duration(ctx: click.Context, param: click.Parameter, typed: str | None) -> 
     return typed
 
 
+def _deadline(ctx: click.Context, param: click.Parameter, typed: str | None) -> str | None:
+    """A date is left to the daemon, which reads it as a job file's."""
+    return typed if typed and typed[:4].isdigit() and "-" in typed else _duration(ctx, param, typed)
+
+
+def _wait(ctx: click.Context, param: click.Parameter, typed: str | None) -> str | None:
+    return typed if typed == "never" else _duration(ctx, param, typed)
+
+
 _optional_file_argument = click.argument(
     "file", required=False, type=click.Path(path_type=Path, readable=False)
 )
@@ -118,10 +127,14 @@ def resume(
 @job_argument
 @_optional_file_argument
 @env_option
-@click.option("--deadline", metavar="D", help="A duration from now, or a date and time.")
+@click.option(
+    "--deadline", metavar="D", callback=_deadline, help="A duration from now, or a date and time."
+)
 @click.option("--work", metavar="D", callback=_duration, help="How long the whole job runs.")
 @_budget_option
-@click.option("--on-demand-after", metavar="D", help="How long to wait for spot.")
+@click.option(
+    "--on-demand-after", metavar="D", callback=_wait, help="How long to wait for spot, or never."
+)
 @click.option("--priority", type=int, metavar="N", help="Higher goes first.")
 @json_option
 def update(job: str, file: Path | None, envs: dict[str, str], as_json: bool, **policy: Any) -> None:
