@@ -4,7 +4,7 @@ import re
 
 _COLOUR = re.compile("\x1b\\[[0-9;?]*[A-Za-z]")
 _RANK = r"^(?:\[\w+\]: ?)?"  # as PyTorch puts before each line of a traceback
-_EXCEPTION = r"(?:\w+\.)*(?:[A-Z]\w*)?(?:Error|Exception|Interrupt)(?::|$)"
+_EXCEPTION = r"(?:\w+\.)*(?:[A-Z]\w*(?:Error|Exception|Interrupt)|Exception)(?::|$)"
 # These say that a child failed. The child's own exception, further up, says why.
 _LAUNCHERS = ("ChildFailedError", "CalledProcessError")
 

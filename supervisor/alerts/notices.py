@@ -19,7 +19,7 @@ class Notice(Struct, frozen=True, kw_only=True):
     submitted_at: float
     ended_at: float
     labels: dict[str, str] = {}
-    metrics: dict[str, float] = {}
+    metrics: dict[str, float | None] = {}  # None is not a number
     members: dict[str, int] | None = None  # a group's, by state
 
     @property
@@ -62,6 +62,7 @@ def text(notice: Notice, deployment: str) -> str:
     if notice.members or notice.state == "failed":
         lines.append(f"{'Members' if notice.members else 'Reason'}: {notice.reason}")
     if notice.metrics:
-        lines.append(named("Metrics:", {name: f"{v:.6g}" for name, v in notice.metrics.items()}))
+        latest = {name: "nan" if v is None else f"{v:.6g}" for name, v in notice.metrics.items()}
+        lines.append(named("Metrics:", latest))
     command = "status" if notice.members else "logs" if notice.state == "failed" else "pull"
     return "\n".join([*lines, f"Next step: supervisorctl {command} {notice.job}"])

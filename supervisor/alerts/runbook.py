@@ -96,13 +96,10 @@ _STEPS: dict[str, tuple[Step, ...]] = {
 def steps(alert: Alert, about: str = "") -> list[Step]:
     """`about` is the job or group that the reader is looking at."""
     job = next(iter(alert.jobs), "JOB")
-    saved = alert.checkpoint_at is not None
     words = {
         "job": job,
         "all": about or (alert.job_count > 1 and alert.subject) or job,
-        "resume": "resume from the last checkpoint"
-        if saved
-        else "run it again (it has no checkpoint, so it starts over)",
+        "resume": _resuming(alert),
     }
     if alert.kind == "budget_exhausted" and alert.subject:
         words["all"] = alert.subject  # a member's budget is its group's
@@ -110,3 +107,11 @@ def steps(alert: Alert, about: str = "") -> list[Step]:
         Step(text.format(**words), command and f"supervisorctl {command.format(**words)}")
         for text, command in _STEPS.get(alert.kind, ())
     ]
+
+
+def _resuming(alert: Alert) -> str:
+    if alert.checkpoint_at is None:
+        return "run it again; with no checkpoint, it starts over"
+    if alert.job_count > 1:
+        return "resume them, each from its last checkpoint if it has one"
+    return "resume from the last checkpoint"

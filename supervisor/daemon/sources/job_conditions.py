@@ -38,15 +38,15 @@ def _of_group(members: list[JobRecord], now: float) -> Iterator[Condition]:
     failed = sum(m.job.failure in _A_MEMBERS_OWN_FAILURE and not m.job.removed for m in members)
     newest = max(members, key=lambda member: member.job.version)
     tolerated = failed <= newest.profile.page_after_failures
-    warned_at = []
+    warnings = []
     for member in members:
         for condition in conditions_of(member):
             if condition.kind == "budget_warning":
-                warned_at.append(condition.since)
+                warnings.append(condition)
             elif not (tolerated and condition.kind in _A_MEMBERS_OWN_FAILURE):
                 yield condition
-    if (group := members[0].profile.group) and (warned_at or _is_between_waves(members, now)):
-        yield _budget_warning(group, min(warned_at, default=now))
+    if (group := members[0].profile.group) and (warnings or _is_between_waves(members, now)):
+        yield _budget_warning(group, warnings, now)
 
 
 def _is_between_waves(members: list[JobRecord], now: float) -> bool:
@@ -58,13 +58,15 @@ def _is_between_waves(members: list[JobRecord], now: float) -> bool:
     return budget is not None and sum(billing.spent(job, now) for job in jobs) >= WARN_AT * budget
 
 
-def _budget_warning(group: Group, since: float) -> Condition:
+def _budget_warning(group: Group, of_members: list[Condition], now: float) -> Condition:
+    saved_at = (c.checkpoint_at for c in of_members if c.checkpoint_at is not None)
     return Condition(
         kind="budget_warning",
         key=f"budget_warning/{group.id}",
         subject=group.id,
         name=group.name,
-        since=since,
+        since=min((c.since for c in of_members), default=now),
         summary=f"{WARN_AT:.0%} of the budget is spent",
+        checkpoint_at=min(saved_at, default=None),
         help=f"supervisorctl cost {group.id}",
     )
