@@ -9,9 +9,12 @@ from contextlib import contextmanager
 import pytest
 import urllib3
 
+from supervisor.alerts import acknowledgements
 from supervisor.alerts.pager import Pager
+from supervisor.alerts.records import Acknowledgement, read_alerts
 from supervisor.alerts.targets import check_targets, send_test
 from tests.alerts.parts import MemoryBucket, condition, target
+from tests.faults import memory_bucket
 from tests.support.waiting import free_port, wait_for
 from tests.support.webhook_receiver import WebhookReceiver
 
@@ -100,3 +103,38 @@ def test_a_test_alert_gets_through_and_a_wrong_path_fails_the_check(server):
         assert send_test([server.target], "prod")[0].ok
         fired = wait_for(lambda: server.forwarded("firing"), "the test alert")
     assert fired[0]["labels"]["alertname"] == "test"
+
+
+def test_an_acknowledgement_is_one_silence_that_ends_with_its_alert(server):
+    server.target.repeat_s = 0.2
+    bucket, drought = memory_bucket.MemoryBucket(time.time), [condition(since=time.time())]
+    pager = Pager(bucket, [server.target], "prod", time.time)
+
+    def silences():
+        found = urllib3.request("GET", f"http://{server.address}/api/v2/silences").json()
+        return [silence for silence in found if silence["status"]["state"] == "active"], len(found)
+
+    def paging_until(conditions, done, what):
+        def step():
+            pager.sync(conditions)
+            pager.collect_acknowledgements()
+            pager.deliver("alertmanager")
+            return done()
+
+        return wait_for(step, what)
+
+    with server.running():
+        paging_until(drought, lambda: server.forwarded("firing"), "the page")
+        given = Acknowledgement(by="ada", at=time.time())
+        acknowledgements.store(bucket, read_alerts(bucket)[0].id, given)
+        [first] = paging_until(drought, lambda: silences()[0], "the silence")
+        assert first["createdBy"] == "ada"
+        assert server.active()[0]["status"]["state"] == "suppressed"
+
+        pager = Pager(bucket, [server.target], "prod", time.time)
+        paging_until(drought, lambda: silences()[0][0]["endsAt"] > first["endsAt"], "its renewal")
+        paging_until([], lambda: server.forwarded("resolved"), "the resolve")
+        assert silences() == ([], 1)
+
+        server.receiver.messages.clear()
+        paging_until(drought, lambda: server.forwarded("firing"), "the next incident's page")

@@ -106,7 +106,7 @@ def test_a_group_sees_its_own_stake_and_command_in_a_shared_drought(office):
     other, group = office.submit(name="other"), office.submit(array=2)
     office.lead()
     for job, cost in ((other, 100), (f"{group}m0", 1), (f"{group}m1", 2)):
-        refusals = {f"pool of {job[0]}": Refusal(cause="no_capacity", detail="none")}
+        refusals = {f"pool of {job[0]}": Refusal(cause="capacity", detail="none")}
         drought = Drought(refused_since=office.now - 1000 - cost, refusals=refusals)
         office.change(job, billed=cost, drought=drought)
     office.run()

@@ -1,7 +1,5 @@
 """`policy.notify`: one message for each ending, whatever becomes of the leader."""
 
-import json
-import re
 from datetime import UTC, datetime
 
 import pytest
@@ -13,7 +11,7 @@ from supervisor.daemon.operations import changes
 from tests.alerts import stand_ins
 from tests.alerts.office import Chat, Office
 from tests.alerts.parts import target
-from tests.alerts.test_manual import MANUAL
+from tests.alerts.test_manual import payload_shown
 from tests.support.webhook_receiver import WebhookReceiver
 from workers.storage.bucket import BucketError
 
@@ -214,7 +212,7 @@ def test_a_webhook_gets_what_the_manual_shows_with_a_signature():
         office.succeed(job, billed=1.5, metrics={"loss": 0.25, "diverged": None})
         office.run()
     [request], [sent] = receiver.requests, receiver.messages
-    shown = json.loads(re.findall(r"```json\n(.*?)```", MANUAL, re.DOTALL)[1])
+    shown = payload_shown("job.succeeded")
     assert (list(shown), list(shown["data"])) == (list(sent), list(sent["data"]))
     assert sent["type"] == "job.succeeded"
     expected = {"id": job, "name": "finetune", "owner": "admin", "cost": 1.5}
