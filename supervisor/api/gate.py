@@ -19,7 +19,7 @@ from supervisor.api.caller import ADMIN, Caller
 from supervisor.daemon.state.mirror import Rebuilding
 from supervisor.daemon.state.roster import User
 from supervisor.daemon.state.users import TOKEN_PREFIX, Users
-from supervisor.files.archive import MAX_ARCHIVE_BYTES
+from supervisor.files.archive import MAX_CHECKPOINT_BYTES
 from workers.storage.bucket import BucketError
 from workers.storage.protocol import BadRecord
 
@@ -156,7 +156,7 @@ class Gate:
         # The server holds a body to its stated length, so the limit needs no counting.
         if "transfer-encoding" in headers:
             raise _Refusal(411, "a request with a body needs a Content-Length")
-        limit = MAX_ARCHIVE_BYTES if path.startswith("/v1/archives/") else MAX_BODY_BYTES
+        limit = MAX_CHECKPOINT_BYTES if path.startswith("/v1/archives/") else MAX_BODY_BYTES
         if int(headers.get("content-length", 0)) > limit:
             raise _Refusal(413, f"the request is over the limit of {limit >> 20} MiB")
 

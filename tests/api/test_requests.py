@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from supervisor.api.gate import MAX_BODY_BYTES, OPEN_PATHS
-from supervisor.files.archive import MAX_ARCHIVE_BYTES
+from supervisor.files.archive import MAX_CHECKPOINT_BYTES
 from supervisor.home import API_SOCKET
 from tests.support.deployment import Deployment
 from tests.support.stand_in_cloud import StandInCloud
@@ -81,7 +81,7 @@ def test_the_state_folder_and_its_sockets_belong_to_their_owner_alone(daemon):
     ("request_line", "header", "status"),
     [
         ("POST /v1/jobs", f"Content-Length: {MAX_BODY_BYTES + 1}", b"413"),
-        (f"PUT /v1/archives/{'0' * 64}", f"Content-Length: {MAX_ARCHIVE_BYTES + 1}", b"413"),
+        (f"PUT /v1/archives/{'0' * 64}", f"Content-Length: {MAX_CHECKPOINT_BYTES + 1}", b"413"),
         ("POST /v1/jobs", "Transfer-Encoding: chunked", b"411"),
     ],
 )
