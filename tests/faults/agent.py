@@ -24,7 +24,7 @@ class _Noticed(Exception):
 class Agent:
     def __init__(self, world, vm):
         self._world, self._timeline, self.vm = world, world.timeline, vm
-        self.task, self._workload = world.task(vm.job), world.workload(vm.job)
+        self.task, self._workload = world.task(vm.job, vm.version), world.workload(vm.job)
         self.skew_s = world.faults.worker_skew_s()
         self.report = protocol.Report(job=vm.job, instance=vm.instance, sequence=0, sent_at=0)
         self.control = protocol.Control(revision=-1)

@@ -75,10 +75,12 @@ class Attempt:
     def _restore(self):
         agent, training, check = self._agent, self.training, self._check_may_start
         number = self._assignment.number
+        self._world.checks.running(agent.vm, number)
         check()
         yield from agent.until(agent.is_online, check)
         if self._rank == 0:
-            training.restored = self._world.checks.restore(self._job, agent.vm.instance)
+            rewind, instance = self._assignment.rewind, agent.vm.instance
+            training.restored = self._world.checks.restore(self._job, instance, rewind, number)
             self._world.faults.restoring(self._job)
         yield from agent.pause(training.workload.restore_s, check)
         yield from agent.until(agent.is_online, check)

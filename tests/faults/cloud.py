@@ -1,6 +1,7 @@
 """A cloud that keeps the provider contract, as badly as the contract allows."""
 
 import math
+import re
 from itertools import pairwise
 
 from providers import base
@@ -22,7 +23,7 @@ ON_DEMAND_PRICE = 36.0  # a cent a second
 class Vm:
     def __init__(self, instance, job, pool, market, cloud_id, now):
         self.instance, self.job, self.pool, self.market = instance, job, pool, market
-        self.cloud_id = cloud_id
+        self.cloud_id, self.version = cloud_id, 1
         self.launched_at = self.listed_from = now
         self.listed_alive_until = math.inf
         self.state = "alive"
@@ -88,7 +89,9 @@ class Cloud(base.Provider):
         return base.Guest(cloud=NAME, metadata_url="")
 
     def plan(self, order):
-        return {"instance": order.instance, "job": order.job, "market": order.market}
+        version = re.search(r'"version":(\d+)', order.boot_script)
+        asked = {"instance": order.instance, "job": order.job, "market": order.market}
+        return asked | {"version": int(version[1]) if version else 1}
 
     def launch(self, pool, request, job_key):
         self._world.checks.launching(request["job"], request["instance"])
@@ -103,7 +106,9 @@ class Cloud(base.Provider):
         if len(self.existing()) >= self.quota:
             raise base.QuotaExceeded("at the limit", "provider")
         vm = self.create(request["instance"], request["job"], pool, request["market"])
+        vm.version = request["version"]
         vm.agent = Agent(self._world, vm)
+        self._world.checks.created(vm)
         return self._describe(vm, "alive")
 
     def machines(self, region):

@@ -5,11 +5,13 @@ import math
 from msgspec.structs import replace
 
 from supervisor.alerts.outbox import Outbox
-from supervisor.core.admission import allowances
-from supervisor.core.jobs import attempts, budget, deadline, paging
+from supervisor.core.admission import allowances, parents, permits
+from supervisor.core.admission.shares import Tally
+from supervisor.core.jobs import attempts, budget, deadline, paging, room, steering
 from supervisor.core.machines import billing, launches
 from supervisor.core.observations import Gone, Resume
 from supervisor.daemon.reconcile import agent_reports, reconciler
+from supervisor.daemon.reconcile.launch_requests import RequestBuilder
 from supervisor.daemon.reconcile.performer import Performer
 from supervisor.daemon.reconcile.reconciler import Reconciler
 from supervisor.daemon.sources import heartbeats
@@ -27,6 +29,8 @@ from workers.storage.checkpoints import retention
 from workers.storage.checkpoints.store import CheckpointStore, History
 
 BUGS = {}
+SINGLE = {"num_nodes": 1, "checkpoint": {"keep": 3}}
+ONE_AT_A_TIME = {"faults": ("eviction",), "limits": {"total": {"machines": 1}}, "job": SINGLE}
 CUT_OFF = {
     "faults": ("price_change",),
     "lasting_s": 900,
@@ -240,6 +244,54 @@ def silence_is_judged_while_the_bucket_hangs(patch):
 @breaks("page not sent", faults=("bucket_hang",), lasting_s=600)
 def the_probe_waits_for_as_long_as_the_bucket_takes(patch):
     patch(hangs, "PATIENCE_S", 10**6)
+
+
+@breaks("over the limit", **ONE_AT_A_TIME)
+def machines_that_are_leaving_do_not_count(patch):
+    original = room.taken
+    patch(room, "taken", lambda limits, held: original(limits, [i for i in held if i.usable]))
+
+
+@breaks("over the limit", **ONE_AT_A_TIME)
+def the_machines_of_other_jobs_do_not_count(patch):
+    patch(Tally, "add", lambda tally, owner, room, in_total=True: None)
+
+
+@breaks("ran before its parent", faults=("kill",), pipeline=True, acts=("cancel",))
+def a_parent_that_has_ended_counts_as_a_success(patch):
+    original = parents._trouble
+
+    def trouble(name, parent):
+        return None if all(job.outcome for job in parent.jobs) else original(name, parent)
+
+    patch(parents, "_trouble", trouble)
+
+
+@breaks("no progress", faults=("eviction",), pipeline=True)
+def a_stored_permit_is_never_told(patch):
+    patch(permits, "untold", lambda admission, jobs: {})
+
+
+@breaks("old code", faults=("kill",), acts=("update_code",))
+def a_machine_boots_the_first_version(patch):
+    original = RequestBuilder.plan
+    patch(RequestBuilder, "plan", lambda builder, *given, **named: original(builder, *given[:6]))
+
+
+@breaks("update lost", faults=("kill",), acts=("update_code",))
+def new_code_for_a_running_job_is_dropped(patch):
+    original = steering.revise
+    patch(steering, "revise", lambda step, new: step.job.attempt or original(step, new))
+
+
+@breaks("superseded attempt won", faults=("kill",), acts=("cancel", "resume_at"), job=SINGLE)
+def the_agent_is_not_told_of_going_back(patch):
+    original = Performer._publish
+
+    def publish(performer, job):
+        return original(performer, replace(job, orders=replace(job.orders, rewind=None)))
+
+    patch(Performer, "_publish", publish)
 
 
 def _assume_gone(performer, instance):

@@ -24,10 +24,10 @@ class MemoryRestorer(Restorer):
         return Fetched(serial, manifest, items, None)
 
 
-def restore(bucket, job, instance):
+def restore(bucket, job, instance, rewind=None):
     """Raises RestoreFailed."""
     restorer = MemoryRestorer(CheckpointStore(bucket, job), instance, None)
-    return restorer.fetch(None, lambda *_: None, lambda: False)
+    return restorer.fetch(None, lambda *_: None, lambda: False, rewind=rewind)
 
 
 class Uploader:

@@ -1,3 +1,4 @@
+import itertools
 import os
 import subprocess
 import sys
@@ -15,7 +16,7 @@ SEEDS_TO_CATCH_A_BUG = 1000  # the search ends at the first, which is nearly alw
 
 
 def test_every_promise_is_kept_under_faults():
-    faults, shapes = Counter(), set()
+    faults, shapes, uses = Counter(), set(), set()
     for seed in range(QUICK_SEEDS):
         world, broken = simulate(seed)
         assert broken is None, "\n".join(
@@ -24,9 +25,13 @@ def test_every_promise_is_kept_under_faults():
         faults += world.faults.counts
         for record in world.checks.records.values():
             spec = record.job.spec
+            if record.job.outcome == "succeeded":
+                features = spec.after, world.limits, record.job.version > 1
+                uses.update(itertools.compress(("after", "limits", "new code"), features))
             if record.job.outcome == "succeeded" and len(record.job.past_attempts) > 1:
                 shapes.add((spec.min_nodes, spec.max_nodes, spec.group is not None))
     assert set(faults) > {*STRIKES, "calls that hung"}
+    assert uses == {"after", "limits", "new code"}
     assert shapes >= {(1, 1, False), (1, 1, True), (3, 3, False), (2, 3, False)}
 
 

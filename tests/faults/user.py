@@ -1,13 +1,22 @@
-"""The user: submits jobs of every shape, then cancels, resumes, drills and removes them."""
+"""The user: submits jobs of every shape, then cancels, resumes, updates and removes them."""
+
+import itertools
+from contextlib import suppress
 
 from supervisor.core.admission.groups import member_id
+from supervisor.core.observations import Amend
 from supervisor.daemon.errors import RequestError
 from supervisor.daemon.operations import changes, commands, submission
+from supervisor.daemon.operations.versions import NewFile
 from supervisor.files.job import JobFile
 from tests.faults.training import Workload
+from workers.storage.checkpoints.errors import NothingStored
+from workers.storage.checkpoints.store import CheckpointStore
 
 PAGE_AFTER_S = 120
 RAISED_BUDGET = 40
+NO_UPLOADS = submission.Uploads(None, {})
+CHANGES = ("update_code", "update_policy", "cancel", "resume_with_code", "resume_at")
 SHAPES = (
     {},
     {},
@@ -34,22 +43,44 @@ class Operator:
                 ["cancel", "resume", "drill", "remove"],
             )
         )
+        self._changes = world.draws(0.3)
+        if self._changes:
+            self._acts = [*self._acts, *CHANGES]
+        self._codes = map(str, itertools.count(1))
 
     def schedule(self, duration_s):
         random = self._random
         self._timeline.after(1, self.submit)
         if random.random() < 0.25:
             self._timeline.after(random.uniform(0, duration_s / 2), self.submit)
-        for _ in range(random.randint(1, 6)):
+        usage = self._world.usage
+        for _ in range(usage.randint(1, 2) if self._world.takes_turns else 0):
+            self._timeline.after(usage.uniform(1, duration_s / 2), self.submit)
+        for _ in range(random.randint(1, 6) + 3 * self._changes):
             self._timeline.after(random.uniform(0, duration_s), self.act)
 
     def submit(self):
         name = f"job{len(self.files)}"
         data = self._job_file(name)
+        usage = self._world.usage
+        user, data["envs"] = usage.choice(("ann", "bob")), {"CODE": "0"}
+        if self._world.takes_turns:
+            data["policy"] = {"priority": usage.randint(0, 1), **data["policy"]}
+        if self._world.pipeline and self.files:
+            data["after"] = [usage.choice(list(self.files))]
         self.files[name] = data
-        self._timeline.say("operator", f"submits {data}")
-        file, uploads = JobFile.model_validate(data), submission.Uploads(None, {})
-        self._ask(lambda context: submission.submit(context, file, {}, uploads))
+        self._timeline.say("operator", f"{user} submits {data}")
+        file = JobFile.model_validate(data)
+        self._ask(lambda context: submission.submit(context, file, {}, NO_UPLOADS, user=user))
+
+    def give_up_on(self, jobs):
+        """Those whose reason says that a parent will not succeed. Any other is left to hang."""
+        for job in jobs:
+            if any(words in job.reason for words in ("which failed", "cancelled", "removed")):
+                self._timeline.say("operator", f"cancel {job.id}, which is {job.reason}")
+                self._ask(
+                    lambda context, j=job.id: self._cancel(context, commands.find(context, j))
+                )
 
     def act(self):
         checks = self._world.checks
@@ -69,7 +100,10 @@ class Operator:
         return self.first_budget(job)
 
     def first_budget(self, job):
-        return self.files[job.name.partition("-")[0]]["policy"].get("budget")
+        return self._file_of(job)["policy"].get("budget")
+
+    def _file_of(self, job):
+        return self.files[job.name.partition("-")[0]]
 
     def workload(self, job):
         random = self._random
@@ -136,6 +170,45 @@ class Operator:
             self._raised.update(job.spec.group or job.id for job in target.jobs)
         with self._world.checks.resuming([job.id for job in target.jobs]):
             changes.resume(context, target, budget)
+
+    def _new_file(self, target):
+        """The same file with other code."""
+        code = next(self._codes)
+        data = self._file_of(target.jobs[0]) | {"envs": {"CODE": code}}
+        return NewFile(JobFile.model_validate(data), {}, NO_UPLOADS), code
+
+    def _update_code(self, context, target):
+        new, code = self._new_file(target)
+        live = [job.id for job in target.jobs if job.outcome is None]
+        for job in live:
+            self._world.troubles.note(job)
+        with self._world.checks.revising(live, code):
+            changes.update_code(context, target, new)
+
+    def _resume_with_code(self, context, target):
+        new, code = self._new_file(target)
+        checks, jobs = self._world.checks, [job.id for job in target.jobs]
+        ended = [job.id for job in target.jobs if job.outcome in ("failed", "cancelled")]
+        with checks.resuming(jobs), checks.revising(ended, code):
+            changes.resume(context, target, new=new)
+
+    def _resume_at(self, context, target):
+        job = target.only().job.id
+        if serials := CheckpointStore(self._world.bucket, job).history().current:
+            with suppress(NothingStored), self._world.checks.resuming([job]):
+                changes.resume(context, target, at=str(self._random.choice(serials)))
+
+    def _update_policy(self, context, target):
+        spec = target.jobs[0].spec
+        options = [Amend(priority=self._random.randint(-1, 2)), Amend(on_demand_after_s=0)]
+        if spec.deadline_at:
+            options.append(Amend(deadline_at=spec.deadline_at + 300))
+        if self.first_budget(target.jobs[0]):
+            options.append(Amend(budget=RAISED_BUDGET))
+        request = self._random.choice(options)
+        if request.budget == RAISED_BUDGET:
+            self._raised.update(job.spec.group or job.id for job in target.jobs)
+        changes.update_policy(context, target, request)
 
     def _drill(self, context, target):
         self._world.troubles.note(target.id)

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import random
+import re
 import traceback
 from collections.abc import Mapping
 from contextlib import contextmanager, nullcontext
@@ -15,6 +16,7 @@ from supervisor.core.admission import permits
 from supervisor.core.jobs.paging import FAILURE_PAGES_FOR_S
 from supervisor.daemon.operations import submission
 from supervisor.files.config import Config
+from supervisor.files.limits import Limits
 from tests.faults.checks import Checks
 from tests.faults.checks.pages import OnCall
 from tests.faults.cloud import Cloud
@@ -44,12 +46,18 @@ CONFIG = Config.model_validate(
         },
     }
 )
+# The largest gang fits each, even on on-demand.
+LIMITS = (
+    {"total": {"machines": 3}},
+    {"total": {"machines": 4}, "each_user": {"machines": 3}},
+    {"total": {"hourly_cost": 110}, "each_user": {"machines": 4}},
+)
 # A duty with no news rests this long. Its skipped ticks would have found nothing.
 IDLE_S = 150
 WATCH_S = 120  # a longer gap between looks at the heartbeats would pass for a hang
 DEAL_S = 20  # members spend their allowances with no news
 NOTICE_S = 400  # for a healthy controller to notice and page what is wrong
-PROGRESS_LIMIT_S = 7200
+PROGRESS_LIMIT_S = 7200  # for each submission, since they may have to take turns
 
 
 class Bias(NamedTuple):
@@ -60,6 +68,8 @@ class Bias(NamedTuple):
     cut_off_at: str | None = None  # once, at an attempt's "commit 2" or when it has "succeeded"
     job: Mapping[str, object] = {}  # keys of every job file
     acts: tuple[str, ...] = ()  # of the operator
+    limits: Mapping[str, object] = {}  # of the configuration
+    pipeline: bool = False  # each submission waits for an earlier one
 
 
 UNBIASED = Bias()
@@ -68,7 +78,11 @@ UNBIASED = Bias()
 class World:
     def __init__(self, seed, bias=UNBIASED):
         self.bias = bias
-        self.seed, self.random, self.config = seed, random.Random(seed), CONFIG
+        self.seed, self.random = seed, random.Random(seed)
+        # How the deployment is used. Drawn apart, so that adding a use leaves other seeds alone.
+        self.usage = random.Random(f"usage {seed}")
+        limits = self.usage.choice(LIMITS) if self.draws(0.25) else bias.limits
+        self.config = CONFIG.model_copy(update={"limits": Limits.model_validate(limits)})
         self.limits = self.config.limits.for_core()
         self.timeline = Timeline()
         self.troubles = Troubles(self.timeline)
@@ -78,6 +92,8 @@ class World:
         self.redis.on_save = self._on_save
         self.cloud = Cloud(self)
         self.faults = Faults(self)
+        self.pipeline = self.draws(0.2) or bias.pipeline
+        self.takes_turns = self.pipeline or bool(self.limits)
         self.operator = Operator(self)
         self.on_call = OnCall(self)
         self.checks = Checks(self)
@@ -103,9 +119,12 @@ class World:
             timeline.run_for(NOTICE_S)
 
         self._announce("everything is healed", self.faults.heal)
-        give_up_at = timeline.now + PROGRESS_LIMIT_S
+        give_up_at = timeline.now + PROGRESS_LIMIT_S * (
+            len(self.operator.files) if self.takes_turns else 1
+        )
         while not checks.is_all_over() and timeline.now < give_up_at:
             timeline.run_for(100)
+            self.operator.give_up_on(checks.orphans())
         checks.demand_progress()
         self.idle_s = NOTICE_S / 2
         timeline.run_for(NOTICE_S + 100)
@@ -116,6 +135,10 @@ class World:
         with checks.expecting_quiet():
             timeline.run_for(FAILURE_PAGES_FOR_S + 100)
         checks.finished()
+
+    def draws(self, chance):
+        """Whether this seed has a use that only some have. With a bias it has just those named."""
+        return self.bias == UNBIASED and self.usage.random() < chance
 
     def rest_s(self, duty):
         """How long a duty with no news may skip its ticks."""
@@ -147,8 +170,8 @@ class World:
     def agents(self):
         return [vm.agent for vm in self.cloud.vms.values() if vm.agent and vm.agent.running]
 
-    def task(self, job):
-        return self._tasks[job]
+    def task(self, job, version):
+        return self._tasks[protocol.task_key(job, version)]
 
     def workload(self, job):
         if job not in self.workloads:
@@ -187,8 +210,8 @@ class World:
             for agent in self.agents():
                 if name.startswith(f"{agent.vm.job}/"):
                     agent.poke(self.random.uniform(0, 2 if agent.attempt else 0.25))
-        elif name.endswith("/task.json"):
-            self._tasks[name.partition("/")[0]] = protocol.decode(data, protocol.Task)
+        elif re.search(r"/task(-\d+)?\.json$", name):
+            self._tasks[key] = protocol.decode(data, protocol.Task)
 
     def _before_list(self, prefix):
         if prefix == protocol.HEARTBEATS:

@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from supervisor.daemon.state.records import JobRecord
 from tests.faults.checks.checkpoints import Checkpoints
 from tests.faults.checks.deadlines import Deadlines
+from tests.faults.checks.limits import Limits
 from tests.faults.checks.machines import Machines
 from tests.faults.checks.outcomes import Outcomes
 from tests.faults.checks.pages import Pages
 from tests.faults.checks.quiet import Quiet
 from tests.faults.checks.spending import Spending
+from tests.faults.checks.versions import Versions
 from workers.storage import protocol
 
 
@@ -25,6 +27,8 @@ class Checks:
         self._outcomes = outcomes = Outcomes(world, self.records, spending)
         self._pages = pages = Pages(world, self.records)
         self._quiet = quiet = Quiet(world)
+        self._limits = limits = Limits(world, self.records)
+        versions = Versions(world, self.records)
 
         self.restore, self.started = checkpoints.restore, checkpoints.started
         self.committed = checkpoints.committed
@@ -35,6 +39,8 @@ class Checks:
         self.machine_ended = spending.machine_ended
         self.expecting_pages, self.bucket_is_out = pages.expecting, pages.bucket_is_out
         self.reconciling = quiet.reconciling
+        self.created = limits.created
+        self.revising, self.running = versions.revising, versions.running
 
     def launching(self, job, instance):
         self.launch_calls += 1
@@ -52,6 +58,8 @@ class Checks:
             self._world.timeline.say(event.instance or job.id, f"[{event.kind}] {event.message}")
         self.records[job.id] = record
         self._quiet.recorded(job)
+        self._limits.recorded(before and before.job, job)
+        self._checkpoints.recorded(job)
         self._spending.recorded(before and before.job, job)
         if before:
             self._outcomes.changed(before.job, job)
@@ -59,6 +67,11 @@ class Checks:
         else:
             self._outcomes.born(job)
         self._deadlines.recorded(before and before.job, job)
+
+    def orphans(self):
+        """The jobs that wait for a parent that has stopped short."""
+        waiting = [job for job in self._outcomes.unfinished() if job.awaits_parents]
+        return [job for job in waiting if self._limits.stopped_short(job)]
 
     def is_all_over(self):
         return not self._outcomes.unfinished() and not self._machines.left()

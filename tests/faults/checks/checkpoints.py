@@ -1,9 +1,11 @@
 """No committed checkpoint is lost, and no superseded attempt displaces a newer one."""
 
+import math
+
 from tests.faults import storing
 from tests.faults.timeline import Violation
 from workers.storage.checkpoints.errors import RestoreFailed
-from workers.storage.checkpoints.records import NO_CHECKPOINT
+from workers.storage.checkpoints.records import NO_CHECKPOINT, Serial
 from workers.storage.checkpoints.store import CheckpointStore
 
 
@@ -12,6 +14,17 @@ class Checkpoints:
         self._world, self._records = world, records
         self._started = {}  # job -> the newest attempt that has begun to train
         self._head = {}  # job -> what that attempt has committed, or else what it resumed from
+        self._rewinds = {}
+
+    def recorded(self, job):
+        """Once the user has gone back, no earlier attempt can add to what the job builds on."""
+        if job.rewind and job.rewind != self._rewinds.get(job.id):
+            self._rewinds[job.id] = job.rewind
+            self._started[job.id] = job.rewind.first_attempt - 0.5
+            self._head[job.id] = Serial(*job.rewind.to)
+
+    def _is_before_rewind(self, job, attempt):
+        return job in self._rewinds and attempt < self._rewinds[job].first_attempt
 
     def started(self, job, attempt, base):
         self._world.timeline.say(job, f"attempt {attempt} trains from {tuple(base)}")
@@ -28,14 +41,18 @@ class Checkpoints:
 
     def _demand_head(self, job):
         """Where attempts overlap, without waiting for a restore that may never come."""
+        if self._is_before_rewind(job, self._started[job]):
+            return
         newest = max(CheckpointStore(self._world.bucket, job).history().current, default=None)
         if newest and newest > self._head[job] and not self._records[job].job.removed:
             raise Violation(f"superseded attempt won: {tuple(newest)} is the newest of {job}")
 
-    def restore(self, job, instance):
+    def restore(self, job, instance, rewind, attempt=math.inf):
+        if self._is_before_rewind(job, attempt):
+            return storing.restore(self._world.bucket, job, instance, rewind)
         head = self._head.get(job, NO_CHECKPOINT)
         try:
-            fetched = storing.restore(self._world.bucket, job, instance)
+            fetched = storing.restore(self._world.bucket, job, instance, rewind)
         except RestoreFailed as error:
             if self._records[job].job.removed:
                 raise
@@ -50,4 +67,4 @@ class Checkpoints:
     def finished(self):
         for job in self._head:
             if not self._records[job].job.removed:
-                self.restore(job, "checker")
+                self.restore(job, "checker", self._rewinds.get(job))

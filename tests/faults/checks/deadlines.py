@@ -12,13 +12,14 @@ HEARING_S = 10  # for all the reports and orders of one start to get through
 class Deadlines:
     def __init__(self, world, spending):
         self._world, self._spending = world, spending
-        self._free_since = {}  # when each job was last submitted, admitted or resumed
+        self._free_since = {}  # when each job was last submitted, admitted, resumed or updated
         self._least_budget = {}  # since then
 
     def recorded(self, before, job):
         if job.spec.deadline_at is None:
             return
-        if not (before and before.admitted and not before.outcome):
+        waited = not before or not before.admitted or before.awaits_parents or before.outcome
+        if waited or before.version != job.version:
             self._free_since[job.id] = self._world.timeline.now
             self._least_budget[job.id] = math.inf
         if job.spec.budget is not None:

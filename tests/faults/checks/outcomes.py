@@ -98,7 +98,7 @@ class Outcomes:
             raise Violation(f"false crash: {job} is charged with {after.failures}")
         if after.attempt_count > before.attempt_count and after.past_attempts:
             self._check_restart(after)
-        if after.admitted and not before.admitted:
+        if after.spec.group and after.admitted and not before.admitted:
             self._check_turns(after)
 
     def _check_restart(self, job):
@@ -106,6 +106,8 @@ class Outcomes:
         stored = self._successes[job.id, last.number]
         if set(stored) != set(last.members) or last.end in ("succeeded", "cancelled", "budget"):
             return
+        if last.version < job.version or (job.rewind and last.number < job.rewind.first_attempt):
+            return  # the user has since asked for something else
         # A daemon that is held up between deciding and recording cannot know what came between.
         decided_at = self._records[job.id].decided_at - self._world.faults.max_daemon_skew_s
         if max(stored.values()) < decided_at:
