@@ -66,7 +66,7 @@ def test_twenty_jobs_of_three_users_share_two_machines_in_order_across_a_kill(de
     deployment.evict(first[0], notice_s=0)
     deployment.wait_running(first[0], attempt=2)
     assert {machine.job for machine in deployment.local_machines(gone=True)} == set(first)
-    assert deployment.get("/v1/alerts")["items"] == []
+    assert deployment.get("/v1/alerts") == []
 
     go.touch()
     wait_for(lambda: len(deployment.local_machines(gone=True)) >= 9, "six more jobs", 300)
