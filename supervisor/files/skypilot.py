@@ -61,7 +61,7 @@ def convert(path: Path | str, env_overrides: Mapping[str, str] | None = None) ->
     # A secret's value is never written out, so it cannot fill in a path.
     variables = task.envs | dict.fromkeys(task.secrets)
 
-    workdir = Workdir(task.workdir, document.path, variables, notes)
+    workdir = Workdir(task.workdir, task.file_mounts, document.path, variables, notes)
     scripts = Scripts(task.setup, task.run, workdir, notes)
     sections = convert_resources(
         task.resources, task.num_nodes, notes, needs_cuda_10=needs_cuda_10(scripts.code)

@@ -60,6 +60,7 @@ _MISSING = {
     r"sky_templates|sky_logs|\.sky/|skypilot-runtime|sky-user-env": (
         "is one of SkyPilot's own folders, which this machine does not have"
     ),
+    r"/opt/conda\b": "is there only if the image has it; otherwise conda is in ~/miniconda3",
     r"\bsky (?:launch|exec|jobs|serve|down|stop|status|logs)\b": (
         "calls SkyPilot, which is not installed"
     ),
@@ -137,11 +138,8 @@ class Scripts:
 
     def _variables(self, key: str, num_nodes: int, own: Collection[str]) -> dict[str, str]:
         if key == "setup":
-            code, variables, known = (
-                self.setup_code,
-                self._setup_variables(num_nodes),
-                _RARE_VARIABLES,
-            )
+            code, variables = self.setup_code, self._setup_variables(num_nodes)
+            known = _RARE_VARIABLES
         else:
             code, variables = self.run_code, dict(_RUN_VARIABLES)
             known = _RARE_VARIABLES | _FORMER_NAMES
@@ -180,7 +178,9 @@ class Scripts:
             )
         if self._unread:
             listed = ", ".join(map(shown, dict.fromkeys(self._unread)))
-            self._notes.append(f"could not read {listed}, so conda is not provided for it")
+            self._notes.append(
+                f"could not read {listed}; install in setup what it needs, such as conda"
+            )
         for line in self.setup_code.splitlines():
             if ".bashrc" in line:
                 self._notes += [

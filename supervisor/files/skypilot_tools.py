@@ -68,7 +68,8 @@ class Tools:
         )
         old_torch = _old_torch(code) if self._uses_default_python else None
         # SkyPilot always has uv, so a script that we cannot read may count on it.
-        if _names("uvx?", code) or is_partly_unread or old_torch:
+        may_use_uv = is_partly_unread and not machine.has_container
+        if _names("uvx?", code) or may_use_uv or old_torch:
             self._add_uv()
         if _names("conda|mamba|source activate|miniconda3", code):
             self._add_conda()

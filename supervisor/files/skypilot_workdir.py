@@ -1,15 +1,15 @@
-"""Converts a SkyPilot task's `workdir`, and reads the shell scripts in it that the task calls."""
+"""Converts a SkyPilot task's `workdir`, and reads the uploaded scripts that the task calls."""
 
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from supervisor.files.errors import shown
 from supervisor.files.job import MAX_TEXT_BYTES, is_url
-from supervisor.files.skypilot_mounts import SKY_WORKDIR, fill
+from supervisor.files.skypilot_mounts import SKY_WORKDIR, SkyMount, fill
 from supervisor.files.skypilot_resources import SkySection
 
 _MAX_SCRIPTS = 20
@@ -37,6 +37,7 @@ class Workdir:
     def __init__(
         self,
         given: str | SkyRepository | None,
+        mounts: Mapping[str, SkyMount],
         task_file: Path,
         envs: Mapping[str, str | None],
         notes: list[str],
@@ -51,6 +52,12 @@ class Workdir:
         # SkyPilot starts a relative path where `sky` runs, which is often beside the task.
         self._starts = (Path(), task_file.parent)
         self._folders = self._find_folders(self.path) if self.path else []
+        self._mounted = [
+            (path.rstrip("/"), folder)
+            for path, mount in mounts.items()
+            for source in mount.source[:1]
+            for folder in self._find_folders(source)
+        ]
 
     def called_by(self, script: str) -> tuple[str, list[str]]:
         """The text of the scripts and requirements that `script` leads to; scripts not found."""
@@ -64,7 +71,7 @@ class Workdir:
                 if name in seen or len(seen) >= _MAX_SCRIPTS:
                     continue
                 seen.add(name)
-                if (found := self._read(name)) is not None:
+                if (found := self._read_script(name, text)) is not None:
                     texts.append(without_comments(found))
                 elif not _is_requirements(name):
                     missing.append(name)
@@ -138,14 +145,27 @@ class Workdir:
         return []
 
     def _read(self, name: str) -> str | None:
-        if name.startswith(("/", "~")):  # a path on the machine
-            return None
-        for path in (folder / name for folder in self._folders):
-            with suppress(OSError, ValueError):
-                if path.is_file():
-                    with path.open(errors="replace") as file:
-                        return file.read(MAX_TEXT_BYTES)
-        return None
+        return _first_text(folder / name for folder in self._folders)
+
+    def _read_script(self, name: str, caller: str) -> str | None:
+        """It is in the workdir, below a mount's path, or in a mount that its caller enters."""
+        is_relative = not name.startswith(("/", "~"))
+        paths = [folder / name for folder in self._folders if is_relative]
+        for path, folder in self._mounted:
+            if name.startswith(f"{path}/"):
+                paths.append(folder / name.removeprefix(path).lstrip("/"))
+            elif is_relative and f"cd {path}" in caller:
+                paths.append(folder / name)
+        return _first_text(paths)
+
+
+def _first_text(paths: Iterable[Path]) -> str | None:
+    for path in paths:
+        with suppress(OSError, ValueError):
+            if path.is_file():
+                with path.open(errors="replace") as file:
+                    return file.read(MAX_TEXT_BYTES)
+    return None
 
 
 def _is_script(word: str) -> bool:

@@ -187,6 +187,20 @@ def test_mpi_may_run_as_root(machine):
     assert machine.convert("run: mpirun -np 8 train").run() == ["11"]
 
 
+@pytest.mark.parametrize("run", ["bash ~/code/train.sh", "cd ~/code && bash train.sh"])
+def test_a_script_in_a_mount_is_read_too(machine, run):
+    machine.program("mpirun", "echo $OMPI_ALLOW_RUN_AS_ROOT")
+    (machine.project / "train.sh").write_text("mpirun a")
+    assert machine.convert(f"file_mounts: {{~/code: .}}\nrun: {run}").run() == ["1"]
+    assert "could not read" not in machine.notes
+
+
+def test_a_script_that_cannot_be_read_gets_uv_unless_it_is_a_containers(machine):
+    assert "uv" in machine.convert("run: bash /app/train.sh").job.setup
+    machine.convert("run: bash /app/train.sh\nresources: {image_id: 'docker:team/app'}")
+    assert machine.job.setup is None
+
+
 def test_a_task_that_needs_no_tool_is_given_none(machine):
     machine.convert("run: |\n  cat uv.lock  # not conda\n  echo torch==2.10.0 torch\\<3.0 anaconda")
     assert machine.job.setup is None
