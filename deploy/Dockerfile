@@ -11,8 +11,9 @@ RUN python -m venv /opt/spot-supervisor \
 
 FROM python:3.12-slim-bookworm
 # Redis serves a daemon that is given no `redis` URL. tini reaps the local provider's instances.
+# `supervisorctl ssh` runs OpenSSH's client.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends redis-server tini \
+    && apt-get install --yes --no-install-recommends openssh-client redis-server tini \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --no-create-home --home-dir /var/lib/spot-supervisor spot-supervisor \
     && install -d -m 0700 -o spot-supervisor -g spot-supervisor /var/lib/spot-supervisor
@@ -23,6 +24,6 @@ ENV PATH=/opt/spot-supervisor/bin:$PATH \
 USER 10001
 WORKDIR /var/lib/spot-supervisor
 VOLUME /var/lib/spot-supervisor
-EXPOSE 8470
+EXPOSE 8470 8471
 ENTRYPOINT ["tini", "--", "supervisorctl"]
 CMD ["serve"]

@@ -61,6 +61,7 @@ configs:
       listen: 0.0.0.0:8470
       token: $${SPOT_TOKEN}
       secrets_key: $${SPOT_SECRETS_KEY}
+      gateway: {address: [${SPOT_GATEWAY_HOST:+"${SPOT_GATEWAY_HOST}:8471"}]} # see compose.gateway.yaml
 
 networks:
   state:

@@ -36,11 +36,17 @@ Parameters:
     Type: String
     Description: That machine's x86 instance type. With none, the machine goes and its bucket stays.
     Default: t3.medium
+  OpenGateway:
+    Type: String
+    Description: Whether that machine opens port 8471 to all, for `supervisorctl ssh`. See docs/shell.md.
+    AllowedValues: ["true", "false"]
+    Default: "false"
 
 Conditions:
   IsFirstRegion: !Equals [!Ref FirstRegion, "true"]
   HasControllerBucket: !And [!Condition IsFirstRegion, !Not [!Equals [!Ref ControllerBucket, ""]]]
   HasController: !And [!Condition HasControllerBucket, !Not [!Equals [!Ref ControllerType, none]]]
+  HasGateway: !And [!Condition HasController, !Equals [!Ref OpenGateway, "true"]]
   HasJobPolicy: !Not [!Equals [!Ref JobPolicyArn, ""]]
   HasZone6: !Equals [!Ref Zones, "6"]
   HasZone5: !Or [!Equals [!Ref Zones, "5"], !Condition HasZone6]
@@ -465,11 +471,26 @@ Resources:
               - ssmmessages:OpenControlChannel
               - ssmmessages:OpenDataChannel
             Resource: "*"
-  # No port is open. Neither this nor the machine has the deployment's tag, which marks the nodes.
+  # Closed, but for the gateway. Neither this nor the machine has the deployment's tag, which marks
+  # the nodes.
   ControllerGroup:
     Type: AWS::EC2::SecurityGroup
     Condition: HasController
     Properties: {GroupDescription: spot-supervisor controller, VpcId: !Ref Vpc}
+  # To all, because machines dial from public addresses that nobody knows beforehand.
+  GatewayPort:
+    Type: AWS::EC2::SecurityGroupIngress
+    Condition: HasGateway
+    Properties: {GroupId: !Ref ControllerGroup, IpProtocol: tcp, FromPort: 8471, ToPort: 8471, CidrIp: 0.0.0.0/0}
+  GatewayAddress:
+    Type: AWS::EC2::EIP
+    Condition: HasGateway
+    DependsOn: GatewayAttachment
+    Properties: {Domain: vpc}
+  GatewayAddressOnController:
+    Type: AWS::EC2::EIPAssociation
+    Condition: HasGateway
+    Properties: {AllocationId: !GetAtt GatewayAddress.AllocationId, InstanceId: !Ref Controller}
   Controller:
     Type: AWS::EC2::Instance
     Condition: HasController
@@ -536,14 +557,17 @@ Resources:
             systemctl start --no-block spot-supervisor-update.service
           - bucket: !Sub s3://${ControllerStore}
             environment: !Sub AWS_REGION=${AWS::Region}
-            config: !Sub |
-              name: ${Deployment}
-              bucket: s3://${Bucket}
-              bucket_options: {region: ${AWS::Region}}
-              providers:
-                aws:
-                  regions: [${AWS::Region}]
-                  event_queue: ${EventQueue.QueueName}
+            config: !Sub
+              - |-
+                name: ${Deployment}
+                bucket: s3://${Bucket}
+                bucket_options: {region: ${AWS::Region}}
+                providers:
+                  aws:
+                    regions: [${AWS::Region}]
+                    event_queue: ${EventQueue.QueueName}
+                ${gateway}
+              - gateway: !If [HasGateway, !Sub 'gateway: {address: "${GatewayAddress}:8471"}', ""]
 
 Outputs:
   Configuration:

@@ -73,6 +73,22 @@ resource "azurerm_network_security_group" "controller" {
     destination_address_prefix = "*"
     destination_port_range     = "22"
   }
+
+  # To all, because machines dial from public addresses that nobody knows beforehand.
+  dynamic "security_rule" {
+    for_each = var.gateway ? ["8471"] : []
+    content {
+      name                       = "gateway"
+      priority                   = 1010
+      direction                  = "Inbound"
+      access                     = "Allow"
+      protocol                   = "Tcp"
+      source_address_prefix      = "*"
+      source_port_range          = "*"
+      destination_address_prefix = "*"
+      destination_port_range     = security_rule.value
+    }
+  }
 }
 
 resource "azurerm_subnet_network_security_group_association" "controller" {
@@ -147,7 +163,7 @@ resource "azurerm_linux_virtual_machine" "controller" {
       "AZURE_CLIENT_ID=${azurerm_user_assigned_identity.controller.client_id}",
       "AZURE_STORAGE_ACCOUNT_NAME=${azurerm_storage_account.main.name}",
     ])
-    config = local.config
+    config = join("", [local.config, var.gateway ? yamlencode({ gateway = { address = "${azurerm_public_ip.controller[0].ip_address}:8471" } }) : ""])
   }))
 }
 

@@ -68,3 +68,9 @@ variable "controller_size" {
   type        = string
   default     = "Standard_D2s_v5"
 }
+
+variable "gateway" {
+  description = "Whether that machine opens port 8471 to all, for `supervisorctl ssh`. See docs/shell.md."
+  type        = bool
+  default     = false
+}

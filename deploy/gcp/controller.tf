@@ -45,6 +45,28 @@ resource "google_compute_firewall" "tunnel" {
   }
 }
 
+# To all, because users come by it too, and so do machines of other clouds.
+resource "google_compute_firewall" "gateway" {
+  count                   = var.controller && var.gateway ? 1 : 0
+  name                    = "${local.name}-gateway"
+  network                 = google_compute_network.workers.id
+  direction               = "INGRESS"
+  source_ranges           = ["0.0.0.0/0"]
+  target_service_accounts = [google_service_account.controller.email]
+
+  allow {
+    protocol = "tcp"
+    ports    = ["8471"]
+  }
+}
+
+resource "google_compute_address" "gateway" {
+  count      = var.controller && var.gateway ? 1 : 0
+  name       = "${local.name}-gateway"
+  region     = var.regions[0]
+  depends_on = [google_project_service.api]
+}
+
 data "google_compute_zones" "controller" {
   count      = var.controller ? 1 : 0
   region     = var.regions[0]
@@ -69,7 +91,10 @@ resource "google_compute_instance" "controller" {
 
   network_interface {
     subnetwork = google_compute_subnetwork.workers[var.regions[0]].id
-    access_config {} # for packages and alerts; the firewall lets nothing in by it
+    # For packages and alerts. The firewall lets nothing in by it, but to the gateway.
+    access_config {
+      nat_ip = one(google_compute_address.gateway[*].address)
+    }
   }
 
   service_account {
@@ -89,7 +114,7 @@ resource "google_compute_instance" "controller" {
   metadata_startup_script = trimprefix(templatefile("${path.module}/../controller/boot.sh", {
     bucket      = "gs://${google_storage_bucket.controller.name}"
     environment = ""
-    config      = local.config
+    config      = join("", [local.config], [for each in google_compute_address.gateway : yamlencode({ gateway = { address = "${each.address}:8471" } })])
   }), "#cloud-boothook\n")
 
   lifecycle {

@@ -40,6 +40,12 @@ variable "controller" {
   default     = false
 }
 
+variable "gateway" {
+  description = "Whether that machine opens port 8471 to all, for `supervisorctl ssh`. See docs/shell.md."
+  type        = bool
+  default     = false
+}
+
 variable "controller_machine_type" {
   description = "An x86 type that takes balanced persistent disks."
   type        = string

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from providers.base import DEPLOYMENT_TAG
+from supervisor.files.config import Config
 from tests.support.clouds.aws import Harness
 from tests.support.clouds.aws_stack import TEMPLATE, VALUES, allowed, s3_need
 from tests.support.controller_machine import REPOSITORY, ControllerMachine, release
@@ -30,7 +31,7 @@ STACK = yaml.load(TEMPLATE.read_text(), Loader)
 def stack(**parameters):
     """The resources that CloudFormation would make, by name."""
     values = {name: each.get("Default") for name, each in STACK["Parameters"].items()}
-    values |= VALUES | parameters
+    values |= VALUES | {"GatewayAddress": "203.0.113.7"} | parameters
     own = values["ControllerBucket"]
     values |= {"ControllerStore": own, "ControllerStore.Arn": f"arn:aws:s3:::{own}"}
 
@@ -40,6 +41,7 @@ def stack(**parameters):
     functions = {
         "!And": all,
         "!Or": any,
+        "!If": lambda items: items[1 if resolved(STACK["Conditions"][items[0]]) else 2],
         "!Not": lambda items: not items[0],
         "!Equals": lambda items: items[0] == items[1],
         "!Condition": lambda name: resolved(STACK["Conditions"][name]),
@@ -83,7 +85,23 @@ def test_the_template_copies_the_shared_script_and_its_own_configuration():
     user_data = STACK["Resources"]["Controller"]["Properties"]["UserData"]
     script, values = user_data["Fn::Base64"]["!Sub"]
     assert script == (REPOSITORY / "deploy/controller/boot.sh").read_text()
-    assert values["config"] == STACK["Outputs"]["Configuration"]["Value"]
+    printed = STACK["Outputs"]["Configuration"]["Value"]["!Sub"]
+    assert values["config"]["!Sub"][0] == printed + "${gateway}"
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_the_gateway_has_a_port_and_an_address_only_when_asked_for(is_open):
+    asked = {"OpenGateway": "true"} if is_open else {}
+    made = stack(ControllerBucket="own", **asked)
+    user_data = made["Controller"]["Properties"]["UserData"]["Fn::Base64"]
+    text = re.search("config.yaml <<'END'\n(.*?)END", user_data, re.DOTALL)[1]
+    rules = [each["Properties"] for each in made.values() if each["Type"].endswith("GroupIngress")]
+
+    gateway = Config.model_validate(yaml.safe_load(text)).gateway
+    ports = [(r["FromPort"], r["ToPort"]) for r in rules if r["GroupId"] == "ControllerGroup"]
+    assert (gateway.address, ports) == (
+        (("203.0.113.7:8471",), [(8471, 8471)]) if is_open else ((), [])
+    )
 
 
 def test_the_machine_and_its_bucket_are_closed_to_jobs():

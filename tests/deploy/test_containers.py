@@ -7,8 +7,9 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 
-from supervisor.files.config import load_config
+from supervisor.files.config import GatewaySection, load_config
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "deploy" / "Dockerfile").read_text()
@@ -36,10 +37,10 @@ def test_the_image_runs_as_the_user_that_it_creates():
     assert f"useradd --uid {user} " in DOCKERFILE
 
 
-def compose_config(environment):
+def compose_config(environment, *more):
     command = ["docker-compose", "-f", ROOT / "deploy/compose.yaml", "--env-file", os.devnull]
     return subprocess.run(
-        [*command, "config", "--format", "json"],
+        [*command, *more, "config", "--format", "json"],
         env={"PATH": os.environ["PATH"], **environment},
         capture_output=True,
         text=True,
@@ -75,6 +76,21 @@ def test_the_daemon_accepts_the_configuration_that_compose_gives_it(compose, tmp
     assert config.secrets_key.get_secret_value() == SECRETS["SPOT_SECRETS_KEY"]
     [port] = service["ports"]
     assert (port["host_ip"], port["target"]) == ("127.0.0.1", config.listen_address()[1])
+    assert not config.gateway.address
+
+
+@pytest.mark.system
+def test_the_second_file_publishes_the_port_that_the_gateway_listens_on():
+    more = "-f", ROOT / "deploy/compose.gateway.yaml"
+    assert "SPOT_GATEWAY_HOST" in compose_config(SECRETS, *more).stderr
+
+    compose = json.loads(compose_config(SECRETS | {"SPOT_GATEWAY_HOST": "spot.test"}, *more).stdout)
+
+    written = yaml.safe_load(compose["configs"]["supervisor"]["content"])["gateway"]
+    gateway = GatewaySection.model_validate(written)
+    [port] = (each for each in compose["services"]["supervisor"]["ports"] if "host_ip" not in each)
+    assert gateway.address == (f"spot.test:{port['published']}",)
+    assert gateway.listen_address() == ("", port["target"])
 
 
 @pytest.mark.system

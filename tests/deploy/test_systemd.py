@@ -9,6 +9,7 @@ pytestmark = pytest.mark.system
 
 FOLDER = Path(__file__).parents[2] / "deploy" / "systemd"
 UNIT = (FOLDER / "spot-supervisor.service").read_text()
+GATEWAY = (FOLDER / "spot-supervisor-gateway.service").read_text()
 PROGRAM = "/opt/spot-supervisor/bin/supervisorctl"
 
 
@@ -19,15 +20,20 @@ def analyse(tmp_path, unit, *arguments):
     return subprocess.run(["systemd-analyze", *arguments, path], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(("unit", "valid"), [(UNIT, True), (UNIT + "WantedBi=x\n", False)])
+@pytest.mark.parametrize(
+    ("unit", "valid"),
+    [(UNIT, True), (GATEWAY, True), (UNIT + "WantedBi=x\n", False)],
+    ids=["daemon", "gateway", "misspelt"],
+)
 def test_systemd_understands_every_line_of_the_unit(tmp_path, unit, valid):
     result = analyse(tmp_path, unit, "verify", "--recursive-errors=no")
     assert (result.returncode == 0) == valid, result.stderr
 
 
-def test_exposure_is_at_most_four(tmp_path):
+@pytest.mark.parametrize("unit", [UNIT, GATEWAY], ids=["daemon", "gateway"])
+def test_exposure_is_at_most_four(tmp_path, unit):
     arguments = ("security", "--offline=true", "--threshold=40")
-    result = analyse(tmp_path, UNIT, *arguments)
+    result = analyse(tmp_path, unit, *arguments)
     assert result.returncode == 0, result.stdout + result.stderr
     bare = f"[Service]\nExecStart={PROGRAM}\n"
     assert analyse(tmp_path, bare, *arguments).returncode != 0

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.system
 
 SETUP = "mkdir -p /opt/real; echo from-setup > /opt/real/file; ln -s /opt/real /opt/link"
 RUN = 'echo "training $SPOT_ATTEMPT"; until [ -e crash-$SPOT_ATTEMPT ]; do sleep 0.1; done; exit 3'
+ORPHAN = 'trap "touch signalled" TERM; touch listening; while :; do sleep 0.1; done'
 LOOK = 'echo "$FROM_IMAGE $TOKEN $SPOT_ATTEMPT $PWD $(cat /opt/link/file)"; echo oops >&2; exit 4'
 
 
@@ -53,3 +54,11 @@ def test_a_visitor_enters_the_container_while_it_runs_and_after_a_crash(podman, 
         rig.wait_log("training 2")
         look(2)
         assert not list((machine.root / "job/visits").iterdir()), "its variables were left on disk"
+
+        # An orphan is adopted by the container's first process, and is still no part of the job.
+        with Terminal(["ssh", *options, "machine"]) as terminal:
+            terminal.type(f"(setsid trainer -c '{ORPHAN}' &)\n")
+            wait_for((machine.workdir / "listening").exists, lambda: terminal.shown)
+            rig.stop(stop_grace_s=3600)
+            assert machine.wait_exit().kind == "interrupted"
+        assert not (machine.workdir / "signalled").exists()

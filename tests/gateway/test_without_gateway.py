@@ -56,6 +56,13 @@ def test_exec_works_and_the_others_say_what_to_configure(tmp_path):
 
         with start("echo here; sleep 1000") as visitor:
             assert visitor.stdout.readline() == "here\n"
+            # The command outlasts a restart, and the new address reaches the running machine.
+            deployment.stop()
+            with (deployment.home / "config.yaml").open("a") as config:
+                config.write(f"gateway: {{address: '127.0.0.1:{free_port()}'}}\n")
+            deployment.start()
+            assert deployment.ctl("ssh", job, input="echo $GREETING").stdout == "hello\n"
+
             deployment.evict(job, 60)
             assert "evicted" in visitor.stderr.read()
             assert visitor.wait(90) == 255

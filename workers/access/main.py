@@ -10,11 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-import msgspec
-
 from workers.access.orders import Orders
 from workers.access.reception import Reception
-from workers.agent import nursery
+from workers.agent import nursery, venue
 from workers.agent.venue import Briefing, Setup
 from workers.storage import visits
 from workers.storage.bucket import Bucket, BucketError
@@ -60,7 +58,7 @@ class Access:
     def _read_briefings(self, loop: asyncio.AbstractEventLoop) -> None:
         try:
             for line in sys.stdin.buffer:
-                loop.call_soon_threadsafe(self._hear, msgspec.json.decode(line, type=Briefing))
+                loop.call_soon_threadsafe(self._hear, venue.decode(line, Briefing))
         finally:
             loop.call_soon_threadsafe(self._is_dismissed.set)
 
@@ -95,8 +93,8 @@ def main() -> NoReturn:
     logging.getLogger("asyncssh").setLevel(logging.WARNING)
     with suppress(OSError):  # when memory runs out, visitors go before the job does
         Path("/proc/self/oom_score_adj").write_text("1000")
-    setup = msgspec.json.decode(sys.stdin.buffer.readline(), type=Setup)
-    briefing = msgspec.json.decode(sys.stdin.buffer.readline(), type=Briefing)
+    setup = venue.decode(sys.stdin.buffer.readline(), Setup)
+    briefing = venue.decode(sys.stdin.buffer.readline(), Briefing)
     try:
         asyncio.new_event_loop().run_until_complete(Access(setup, briefing).run())
     except BaseException:

@@ -3,6 +3,10 @@
 Each is one line of JSON on that process's standard input.
 """
 
+import json
+from typing import TypeVar
+
+import msgspec
 from msgspec import Struct
 
 from workers.storage.protocol import Boot
@@ -33,3 +37,15 @@ class Briefing(Struct, frozen=True, kw_only=True):
     until: float
     venue: Venue
     closed: str | None = None  # why visitors must go
+
+
+M = TypeVar("M", Setup, Briefing)
+
+
+def encode(message: Setup | Briefing) -> bytes:
+    """The standard encoder, because a file's name in a variable need not be valid text."""
+    return json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
+
+
+def decode(line: bytes, kind: type[M]) -> M:
+    return msgspec.convert(json.loads(line), kind)

@@ -12,9 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import msgspec
-
-from workers.agent import nursery
+from workers.agent import nursery, venue
 from workers.agent.job import Job
 from workers.agent.venue import Briefing, Setup
 from workers.agent.watch import Watch
@@ -125,7 +123,7 @@ class Visitors:
 
 def _tell(process: "subprocess.Popen[bytes]", message: Setup | Briefing) -> None:
     assert process.stdin
-    process.stdin.write(msgspec.json.encode(message) + b"\n")
+    process.stdin.write(venue.encode(message))
     process.stdin.flush()
 
 

@@ -11,11 +11,12 @@ from supervisor.cli import output
 from supervisor.cli.connecting import connect
 from supervisor.cli.errors import BadInput, Failure
 from supervisor.cli.options import job_argument
-from supervisor.client import Client, Conflict, NoReply, Unreachable
+from supervisor.client import ApiError, Client, Conflict, NoReply, SupervisorError, Unreachable
 
 MAX_COMMAND_BYTES = 30_000  # quoted; SSH need carry no larger a request
 HOLD_SUBSYSTEM = "hold@spot-supervisor"
 RECONNECT_PAUSE_S = 2
+RECONNECT_TRIES = 10
 _PORT = click.IntRange(1, 65535)
 
 node_option = click.option(
@@ -30,8 +31,8 @@ node_option = click.option(
 def exec(job: str, node: int, command: tuple[str, ...]) -> None:
     """Run a command on a job's machine.
 
-    It runs in the job's folder, environment and container, with no shell between: for a pipeline,
-    use `sh -c`. The exit code is the command's, or 255 if it was cut short.
+    It runs in the job's folder, environment and container, and its words arrive as they are: for
+    a pipeline, use `sh -c`. The exit code is the command's, or 255 if it was cut short.
     """
     from supervisor.cli.commands.visit import openssh
     from supervisor.cli.commands.visit.doorway import NoGateway, NoRoute
@@ -81,7 +82,6 @@ def forward(job: str, port: int, local: int | None, node: int) -> None:
     It follows the job to its next machine, and ends when the job has none left.
     """
     from supervisor.cli.commands.visit import openssh
-    from supervisor.cli.commands.visit.doorway import NoRoute
 
     local = local or port
     try:
@@ -92,20 +92,23 @@ def forward(job: str, port: int, local: int | None, node: int) -> None:
     job = client.find(job).id
     purpose = {"kind": "forward", "node": node, "port": port}
     arguments = ["-T", f"-L127.0.0.1:{local}:localhost:{port}", "-s", HOLD_SUBSYSTEM]
-    has_connected = False
+    has_connected, tries_left = False, 1  # few, since each is an event in the job's history
 
     def announce() -> None:
-        nonlocal has_connected
-        has_connected = True
+        nonlocal has_connected, tries_left
+        has_connected, tries_left = True, RECONNECT_TRIES
         output.note(f"Forwarding 127.0.0.1:{local} to port {port} of {job}. Ctrl-C ends it.")
 
     while True:
         try:
             code = openssh.visit(client, job, purpose, arguments, announce)
-            if not has_connected:
+            if not (tries_left := tries_left - 1):
                 sys.exit(code)
-        except (Conflict, NoRoute, NoReply, Unreachable):
-            if not has_connected:
+        except Failure:
+            if not (tries_left := tries_left - 1):
+                raise
+        except SupervisorError as error:
+            if not (has_connected and _may_pass(error)):
                 raise
         time.sleep(RECONNECT_PAUSE_S)
         if _has_no_more_machines(client, job):
@@ -113,9 +116,15 @@ def forward(job: str, port: int, local: int | None, node: int) -> None:
             return
 
 
+def _may_pass(error: SupervisorError) -> bool:
+    """The job is between machines, or the daemon is restarting."""
+    is_busy = isinstance(error, ApiError) and error.status >= 500
+    return is_busy or isinstance(error, Conflict | NoReply | Unreachable)
+
+
 def _has_no_more_machines(client: Client, job: str) -> bool:
     try:
         status = client.request("GET", f"/v1/jobs/{job}")
-    except (NoReply, Unreachable):
+    except SupervisorError:  # the next try shows whether it lasts
         return False
     return status["state"] in ("succeeded", "failed", "cancelled") and not status["machine_count"]
