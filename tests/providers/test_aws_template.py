@@ -207,9 +207,9 @@ def test_the_nodes_are_open_to_each_other_and_to_nobody_else():
 
     group = RESOURCES["Nodes"]["Properties"]
     assert "SecurityGroupIngress" not in group
-    assert of_type("AWS::EC2::SecurityGroupIngress") == [
-        {"GroupId": "Nodes", "SourceSecurityGroupId": "Nodes", "IpProtocol": "-1"}
-    ]
+    inward, gateway = of_type("AWS::EC2::SecurityGroupIngress")
+    assert inward == {"GroupId": "Nodes", "SourceSecurityGroupId": "Nodes", "IpProtocol": "-1"}
+    assert gateway["GroupId"] == "ControllerGroup"
     assert of_type("AWS::EC2::SecurityGroupEgress") == [
         {"GroupId": "Nodes", "DestinationSecurityGroupId": "Nodes", "IpProtocol": "-1"},
         {"GroupId": "Nodes", "CidrIp": "0.0.0.0/0", "IpProtocol": "-1"},

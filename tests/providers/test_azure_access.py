@@ -271,3 +271,25 @@ def test_a_controller_is_made_on_request_and_boots_into_the_printed_configuratio
     groups = planned("azurerm_network_security_group")
     [[rule]] = (each["security_rule"] for each in groups if each["name"] == "controller")
     assert (rule["source_address_prefixes"], rule["destination_port_range"]) == (office, "22")
+
+
+@pytest.mark.system
+def test_a_gateway_gets_a_port_on_the_controller_and_an_address_in_its_configuration(
+    tofu, tmp_path
+):
+    key = Ed25519PrivateKey.generate().public_key()
+    plan = plan_on_a_mock(
+        tofu,
+        tmp_path / "azure",
+        controller_ssh_keys=[key.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode()],
+        controller_ssh_from=["203.0.113.0/24"],
+        gateway=True,
+    )
+
+    [vm] = planned_in(plan, "azurerm_linux_virtual_machine")
+    [address] = (each["ip_address"] for each in planned_in(plan, "azurerm_public_ip"))
+    groups = planned_in(plan, "azurerm_network_security_group")
+    [rules] = (each["security_rule"] for each in groups if each["name"] == "controller")
+    assert {rule["destination_port_range"] for rule in rules} == {"22", "8471"}
+    script = base64.b64decode(vm["custom_data"]).decode()
+    assert f'\n"gateway":\n  "address": "{address}:8471"\n' in script

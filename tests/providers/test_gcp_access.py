@@ -52,6 +52,12 @@ run "with_controller" {
     controller = true
   }
 }
+run "with_gateway" {
+  variables {
+    controller = true
+    gateway    = true
+  }
+}
 """
 
 
@@ -118,7 +124,7 @@ def tofu(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def states(tofu):
-    """The template's resources and outputs: at first, and once a controller is added."""
+    """The template's resources and outputs: at first, with a controller, and with a gateway."""
     mock = tofu.folder / "tests/mock.tftest.hcl"
     mock.parent.mkdir()
     mock.write_text(MOCKED_APPLY)
@@ -193,7 +199,7 @@ def test_the_machines_alone_may_read_a_data_bucket_and_do_no_more(applied):
 def test_a_controller_is_made_on_request_and_boots_into_the_printed_configuration(
     states, tmp_path, monkeypatch
 ):
-    plain, made = states
+    plain, made, _ = states
     assert resources(plain, "google_compute_instance") == []
     [instance] = resources(made, "google_compute_instance")
     with gcs(tmp_path) as server:
@@ -212,3 +218,15 @@ def test_a_controller_is_made_on_request_and_boots_into_the_printed_configuratio
     [rule] = (each for each in rules if controller in each["target_service_accounts"])
     assert rule["source_ranges"] == ["35.235.240.0/20"]
     assert rule["allow"] == [{"protocol": "tcp", "ports": ["22"]}]
+
+
+@pytest.mark.system
+def test_a_gateway_gets_a_port_on_the_controller_and_an_address_in_its_configuration(states):
+    [instance] = resources(states[2], "google_compute_instance")
+    [address] = (each["address"] for each in resources(states[2], "google_compute_address"))
+    rules = resources(states[2], "google_compute_firewall")
+    [rule] = (each for each in rules if each["source_ranges"] == ["0.0.0.0/0"])
+
+    assert rule["target_service_accounts"] == [instance["service_account"][0]["email"]]
+    assert rule["allow"] == [{"protocol": "tcp", "ports": ["8471"]}]
+    assert f'\n"gateway":\n  "address": "{address}:8471"\n' in instance["metadata_startup_script"]
