@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 from contextlib import suppress
+from typing import Any
 
 import asyncssh
 
@@ -18,6 +19,8 @@ HOLD_SUBSYSTEM = "hold@spot-supervisor"
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 MAX_SESSIONS = 64
 FAREWELL_S = 1
+# More patient than with a gateway, since a laptop's network comes and goes.
+_OPTIONS: dict[str, Any] = tunnels.SSH_OPTIONS | {"keepalive_interval": 60}
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +112,7 @@ async def receive(
                 line_editor=False,
                 agent_forwarding=False,
                 max_sessions=MAX_SESSIONS,
-                **tunnels.SSH_OPTIONS | {"keepalive_interval": 60},
+                **_OPTIONS,
             )
         except (OSError, asyncssh.Error) as error:
             log.warning("a visitor with %s's ticket did not get in: %s", ticket.user, error)

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -76,7 +77,6 @@ class _Streams:
     def _next_piece(self) -> Json:
         give_up_at = time.monotonic() + (SILENCE_LIMIT_S if self._read else START_LIMIT_S)
         pause_s = SHORTEST_POLL_S
-        piece: Json | None
         while (piece := self._call("POST", f"output/{self._read}")) is None:
             if self._failure:
                 raise self._failure
@@ -89,9 +89,9 @@ class _Streams:
                 )
             time.sleep(pause_s)
             pause_s = min(pause_s * 1.1, LONGEST_POLL_S)
-        return piece
+        return dict(piece)
 
-    def _in_background(self, work: Any) -> None:
+    def _in_background(self, work: Callable[[], None]) -> None:
         try:
             work()
         except SupervisorError as error:
