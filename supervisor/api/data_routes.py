@@ -50,7 +50,7 @@ def list_job_events(
     record = target.only()
     after = int(cursor or 0)
     events = context.records.events(target.id, after, record.revision)
-    items = [views.event_view(target.id, event) for _, event in events]
+    items = [views.event_view(target.id, event, record) for _, event in events]
     return schemas.Page(items=items, cursor=str(max(record.revision, after)), more=False)
 
 

@@ -190,7 +190,7 @@ class EventView(BaseModel):
     message: str
     instance: str | None
     attempt: int | None
-    name: str | None = None  # the job's, among the events of all jobs
+    name: str | None = None  # the job's, unless it is retired
     values: dict[str, str] = {}
 
 

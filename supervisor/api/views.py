@@ -295,7 +295,7 @@ def checkpoint_view(stored: Checkpoint | Commit) -> schemas.CheckpointView:
     )
 
 
-def event_view(job: str, event: Event, record: JobRecord | None = None) -> schemas.EventView:
+def event_view(job: str, event: Event, record: JobRecord | None) -> schemas.EventView:
     return schemas.EventView(
         at=event.at,
         job=job,

@@ -11,7 +11,7 @@ from tests.support.browser import chromium, listening_deployment, sign_in
 with tempfile.TemporaryDirectory() as folder, chromium() as browser:
     deployment = listening_deployment(Path(folder), name="prod", timing={"heartbeat": "10m"})
     with staged_fleet.store(deployment, staged_fleet.working_day()):
-        page = browser.new_page(viewport={"width": 1280, "height": 843})
+        page = browser.new_page(viewport={"width": 1280, "height": 960})
         sign_in(page, deployment)
         for text in ("What to do", "Money saved", "llama-8b-pretrain", "waiting since"):
             expect(page.get_by_text(text)).to_be_visible()

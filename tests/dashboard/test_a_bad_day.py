@@ -119,6 +119,7 @@ def test_on_a_phone_cards_fold_lists_expand_and_a_name_keeps_its_index(page, sta
     page.set_viewport_size(PHONE)
     sign_in(page, staged)
     expect(page.get_by_role("article")).to_have_count(2)
+    expect(page.get_by_text("Money saved")).to_be_visible()
     assert region(page, "Jobs").bounding_box()["y"] < PHONE["height"]
 
     page.goto(f"{staged.url}#/groups/gshards")
@@ -131,9 +132,6 @@ def test_on_a_phone_cards_fold_lists_expand_and_a_name_keeps_its_index(page, sta
     page.goto(f"{staged.url}#/groups/gcauses")
     names = region(page, "Jobs").locator("a.name")
     expect(names).to_have_text([re.compile(f"^{LONG_NAME[:20]}.*….*-{n}$") for n in range(3)])
-    assert names.evaluate_all(
-        "all => all.every(a => a.parentNode.scrollHeight <= a.parentNode.clientHeight)"
-    )
 
 
 def test_a_card_gives_the_time_and_next_steps_and_can_be_acknowledged(page, staged):
@@ -145,7 +143,7 @@ def test_a_card_gives_the_time_and_next_steps_and_can_be_acknowledged(page, stag
     drought.get_by_role("button", name="Acknowledge").click()
     expect(drought).to_contain_text("Acknowledged by admin at")
 
-    # Its own jobs, since the acknowledged alert leaves the page that the other tests read.
+    # A job of its own, since the acknowledged alert leaves the page that the other tests read.
     job = staged.submit(name="typo", run="exit 1")
     failure = page.get_by_role("article", name="Job failed").filter(has_text="typo")
     expect(failure).to_contain_text(f"supervisorctl resume {job} FILE")

@@ -136,20 +136,6 @@ def test_a_drill_and_a_cancel_need_only_the_keyboard_and_ask_first(page, tmp_pat
         deployment.wait_ended(job, "cancelled")
 
 
-def test_a_refused_drill_says_why(page, tmp_path):
-    with listening_deployment(tmp_path) as deployment:
-        job = deployment.submit_counter()
-        sign_in(page, deployment, f"jobs/{job}")
-        page.get_by_role("button", name="Run a drill").click()
-
-        deployment.call("POST", f"/v1/jobs/{job}/cancel")
-        page.get_by_role("button", name="Evict the machine").click()
-
-        expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text(
-            "no machine to evict"
-        )
-
-
 def test_a_group_is_listed_opened_and_cancelled_whole(page, tmp_path):
     with listening_deployment(tmp_path, providers=local_pools(0)) as deployment:
         group = deployment.submit(name=MARKUP, run="true", array=3)

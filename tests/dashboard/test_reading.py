@@ -15,6 +15,8 @@ from tests.support.deployment import local_pools
 
 pytestmark = pytest.mark.system
 
+RETIRED = re.compile("^Retired jobs")
+
 
 @pytest.fixture(scope="module")
 def staged(tmp_path_factory):
@@ -22,7 +24,7 @@ def staged(tmp_path_factory):
         tmp_path_factory.mktemp("staged"), timing={"heartbeat": "10m"}
     )
     records = itertools.chain(staged_fleet.working_day(), staged_fleet.ended_jobs(120))
-    with staged_fleet.store(deployment, records):
+    with staged_fleet.store(deployment, records, retired_cost=500):
         yield deployment
 
 
@@ -136,6 +138,7 @@ def test_an_owner_or_a_label_narrows_the_list_and_the_totals(page, staged):
         ["reward-model-v4", "llama-8b-pretrain"]
     )
     expect(stats.nth(1)).to_contain_text("$29.80/h")
+    expect(page.get_by_text("leave out the jobs past timing.keep_history")).to_be_visible()
     page.get_by_role("link", name="stage=rlhf").click()
     expect(stats.nth(1)).to_contain_text("$9.40/h")
     expect(page).to_have_url(f"{staged.url}#/fleet?owner=ana&label=stage%3Drlhf")
@@ -149,10 +152,10 @@ def test_an_owner_or_a_label_narrows_the_list_and_the_totals(page, staged):
 def test_costs_are_totalled_by_owner_or_label_and_lead_to_their_jobs(page, staged):
     sign_in(page, staged, "costs")
     rows = page.locator("tbody td.lead")
-    expect(rows).to_have_text(["ana", "chen", "bo", "admin", "Total"])
+    expect(rows).to_have_text(["ana", "chen", "bo", "admin", RETIRED, "Total"])
 
     page.get_by_label("Total by").select_option("label:team")
-    expect(rows).to_have_text(["llm", "No team", "speech", "search", "Total"])
+    expect(rows).to_have_text(["llm", "No team", "speech", "search", RETIRED, "Total"])
     spent = staged.get("/v1/cost", label="team=speech")["total"]["cost"]
     expect(page.get_by_role("row").filter(has_text="speech")).to_contain_text(f"${spent:.2f}")
     page.get_by_role("link", name="search").click()

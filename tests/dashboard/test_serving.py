@@ -30,7 +30,7 @@ def staged(tmp_path_factory):
     folder = tmp_path_factory.mktemp("staged")
     deployment = Deployment(folder, listen=ADDRESS, token="secret", timing={"heartbeat": "10m"})
     records = itertools.chain(staged_fleet.working_day(), failed_together(15))
-    with staged_fleet.store(deployment, records):
+    with staged_fleet.store(deployment, records, retired_cost=500):
         wait_for(lambda: sum(a["job_count"] for a in deployment.get("/v1/alerts")) == 16, "alerts")
         yield deployment
 
@@ -100,6 +100,7 @@ def test_lists_and_totals_are_narrowed_alike_by_owner_and_by_every_label(staged)
     assert fleet["jobs"] == jobs["counts"] == {"recovering": 1, "succeeded": 5, "cancelled": 1}
     spent = pytest.approx(sum(job["cost"] for job in jobs["items"]))
     assert (fleet["total"]["cost"], costs["total"]["cost"]) == (spent, spent)
+    assert (fleet["omits_retired"], costs["omits_retired"], costs["retired"]) == (True, True, None)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,9 @@ def test_totals_by_owner_or_label_add_up_to_the_whole_and_are_paged(staged, by, 
     rows = first["items"] + rest["items"]
     assert ([row["name"] for row in rows], first["more"]) == (dearest_first, True)
     assert sum(row["job_count"] for row in rows) == rest["total"]["job_count"] == 27
-    assert sum(row["cost"] for row in rows) == pytest.approx(rest["total"]["cost"], rel=1e-3)
+    assert (rest["retired"]["cost"], rest["omits_retired"]) == (500, False)
+    whole = sum(row["cost"] for row in rows) + 500
+    assert whole == pytest.approx(rest["total"]["cost"], rel=1e-3)
 
 
 def test_a_sweep_is_ranked_by_its_metric_with_the_unmeasured_last(staged):

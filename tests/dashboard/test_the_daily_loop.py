@@ -158,7 +158,7 @@ def test_every_alert_says_whether_its_page_was_sent_and_a_resolved_one_opens(pag
 
     scarce.receiver.recover()
     expect(cards.locator(".delivery")).to_have_text(["page sent"] * 2)
-    scarce.receiver.fail(404)
+    scarce.receiver.fail(400)
     scarce.call("POST", f"/v1/jobs/{second}/cancel")
     expect(resolved.locator(".delivery")).to_have_text(["page failed", "page sent"])
 

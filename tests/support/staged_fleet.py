@@ -9,10 +9,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from supervisor.core.admission.groups import Group, member_id
+from supervisor.core.jobs.cost import CostReport
 from supervisor.core.machines.pools import PoolOffer, Refusal
 from supervisor.core.spec import Spec
 from supervisor.core.state import Attempt, Bill, Checkpoint, Event, Instance, Job
 from supervisor.daemon.state.records import JobRecord, Profile, RankBy, Records
+from supervisor.daemon.upkeep import ledger
 from workers.storage.bucket import Bucket
 
 HOUR = 3600
@@ -217,10 +219,14 @@ def refused_job(job_id, name):
     return record
 
 
-def store(deployment, records):
+def store(deployment, records, retired_cost=0):
     """Before the daemon starts."""
     deployment.bucket.mkdir(exist_ok=True)
-    shelf = Records(Bucket(deployment.bucket.as_uri(), {}))
+    bucket = Bucket(deployment.bucket.as_uri(), {})
+    if retired_cost:
+        page = ledger.Page(number=1, total=CostReport(cost=retired_cost))
+        assert ledger.append_page(bucket, page, time.time())
+    shelf = Records(bucket)
     for record in records:
         assert shelf.append(record)
     return deployment

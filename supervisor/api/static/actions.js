@@ -16,7 +16,7 @@ export function actions(job, me, refresh) {
   const buttons = [
     job.can_drill && button(null, "Run a drill", drill),
     !job.ended_at && button("bad", job.members ? "Cancel group" : "Cancel job", cancel),
-    job.ended_at && job.machines_kept_until && button("bad", "Release the machine", release),
+    !job.members && job.machines_kept_until && button("bad", "Release the machine", release),
   ].filter(Boolean);
   const note = `Only ${job.owner === "admin" ? "" : `${job.owner} or `}an admin may change it`;
   return h("div.actions", me && disabled && buttons.length > 0 && h("span.sub", note), buttons);
@@ -25,9 +25,10 @@ export function actions(job, me, refresh) {
 const subject = (job) => h("p.subject", job.name, " ", swept(job.values));
 
 function cancel(job) {
-  const later = job.checkpoint || job.members
-    ? "Its checkpoints stay, and this continues from the last:"
-    : "It has no checkpoint yet. This starts it again:";
+  const later =
+    job.checkpoint || job.members
+      ? "Its checkpoints stay, and this continues from the last:"
+      : "It has no checkpoint yet. This starts it again:";
   return {
     title: job.members ? "Cancel every job in this group?" : "Cancel this job?",
     body: [

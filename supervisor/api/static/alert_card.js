@@ -3,13 +3,25 @@
 import { titleOf } from "./alert_titles.js";
 import { get, now, post } from "./api.js";
 import { h } from "./dom.js";
-import { clock, count, duration, hourly, money, pairs, plural, seconds, slack } from "./format.js";
+import {
+  clock,
+  count,
+  duration,
+  hourly,
+  money,
+  pairs,
+  plural,
+  seconds,
+  shortened,
+  slack,
+} from "./format.js";
 import { badge, cause, command, nameLink, since, toast, tone } from "./parts.js";
 import { fleetHref, jobHref } from "./route.js";
 
 const LISTED_ANSWERS = 4;
 const RAISED_SHOWN = 10;
 const NAMED_JOBS = 3;
+const NAME_LETTERS = 26;
 const MOST_JOBS = 1000;
 const DELIVERIES = {
   sent: ["page sent", "muted"],
@@ -30,13 +42,14 @@ export const readDigest = (params) =>
 /** The open alerts of one job or group, with its own figures and commands. */
 export const readRaised = (job) => readDigest({ job, limit: RAISED_SHOWN });
 
-/** `isMain` if alerts are what the page is for. On a small screen they otherwise start folded. */
-export function alertCards(digest, refresh, isMain = false) {
-  const open = isMain ? !narrow.matches || digest.count === 1 : !narrow.matches;
+/** Cards start open where they leave room for the rest: if they matter `most`, or are alone. */
+export function alertCards(digest, refresh, { most = false, hrefOfAll = "#/alerts" } = {}) {
+  const [wide, alone] = [!narrow.matches, digest.count === 1];
+  const open = most ? wide || alone : wide && alone;
   const cards = digest.items.map((brief) => alertCard(brief, refresh, open));
   const rest = digest.count - cards.length;
   const more = plural(rest, "more open alert");
-  return [cards, rest > 0 && h("p.more", isMain ? more : h("a", { href: "#/alerts" }, more))];
+  return [cards, rest > 0 && h("p.more", hrefOfAll ? h("a", { href: hrefOfAll }, more) : more)];
 }
 
 export function alertCard(brief, refresh, open = false) {
@@ -54,7 +67,7 @@ export function alertCard(brief, refresh, open = false) {
   );
   const rest = firing && [
     h("div", h("h3", "What it costs"), costs(brief)),
-    h("div", h("h3", "What to do"), alert.steps.map(step), acknowledgement(brief, refresh)),
+    h("div.remedy", h("h3", "What to do"), h("ol.steps", alert.steps.map(step))),
   ];
   const mood = firing && !brief.cleared ? tone(alert.severity) : "over";
   return h(
@@ -64,7 +77,8 @@ export function alertCard(brief, refresh, open = false) {
       "details",
       { open },
       headline(alert),
-      h("div", { class: firing && "thirds" }, wrong, rest),
+      h("div", { class: firing && "story" }, wrong, rest),
+      firing && h("footer", acknowledgement(brief, refresh)),
       alert.deliveries.filter((delivery) => delivery.error).map(unsent),
     ),
   );
@@ -75,17 +89,24 @@ function headline(alert) {
   const lasted = duration((alert.resolved_at ? seconds(alert.resolved_at) : now()) - began);
   const age = `${alert.resolved_at ? "from" : "since"} ${clock(began)}, for ${lasted}`;
   const [delivery, mood] = DELIVERIES[alert.delivery];
-  const [first] = alert.jobs;
-  const who = first && [alert.job_names[first] || first, ...pairs(alert.job_values[first] ?? {})];
-  const others = alert.job_count > 1 ? ` and ${plural(alert.job_count - 1, "other")}` : "";
   return h(
     "summary",
     badge(alert.resolved_at ? "resolved" : alert.severity),
     h("h2", titleOf(alert.kind)),
     h("span.muted", age),
     h("span.delivery", { class: mood }, delivery, alert.acknowledged && ", acknowledged"),
-    h("span.gist.clipped", who ? `${who.join(" ")}${others}: ${alert.summary}` : alert.summary),
+    h("span.gist.clipped", inALine(alert)),
   );
+}
+
+function inALine(alert) {
+  const [first] = alert.jobs;
+  const what = alert.causes.length === 1 ? alert.causes[0].summary : alert.summary;
+  if (!first) return what;
+  const name = shortened(alert.job_names[first] || first, NAME_LETTERS);
+  const values = pairs(alert.job_values[first] ?? {});
+  const others = alert.job_count > 1 ? ["and", plural(alert.job_count - 1, "other")] : [];
+  return `${[name, ...values, ...others].join(" ")}: ${what}`;
 }
 
 function oneCause(alert, { summary, jobs, job_count: total }) {
@@ -150,7 +171,7 @@ function costs({ alert, stake }) {
 }
 
 function step({ text, command: line }) {
-  return h("div.step", { key: text }, h("p", text), line && command(line));
+  return h("li", { key: text }, h("p", text), line && command(line));
 }
 
 function acknowledgement({ alert, may_acknowledge: allowed, cleared }, refresh) {
@@ -158,7 +179,7 @@ function acknowledgement({ alert, may_acknowledge: allowed, cleared }, refresh) 
   const note = by && h("p.muted", `Acknowledged by ${by} at ${clock(seconds(at))}.`);
   // A stopped job's alert comes back when another member fails, and can be cleared again.
   if (by && (cleared || !alert.causes.length)) return note;
-  if (!allowed) return note || h("p.muted", "Its jobs' owner or an admin may acknowledge it.");
+  if (!allowed) return note || h("p.muted", "Only the owner or an admin may acknowledge it.");
   const click = async () => {
     try {
       const reply = await post(`v1/alerts/${encodeURIComponent(alert.id)}/ack`);

@@ -20,7 +20,11 @@ export function metricsCard(job, history) {
   const undrawn = Object.keys(latest).filter((name) => !curves.some((c) => c.name === name));
   const all = [...curves, ...undrawn.map((name) => ({ name, segments: [] }))];
   if (!all.length) return null;
-  const grid = (some) => h("div.curves", some.map((curve) => chart(curve, job.metrics)));
+  const grid = (some) =>
+    h(
+      "div.curves",
+      some.map((curve) => chart(curve, job.metrics)),
+    );
   const rest = all.slice(UNFOLDED);
   const leftOut = history?.left_out_attempts;
   return card(
@@ -30,13 +34,18 @@ export function metricsCard(job, history) {
     rest.length > 0 &&
       h("details.padded", h("summary", plural(rest.length, "more metric")), grid(rest)),
     attemptLegend(curves.flatMap((curve) => curve.segments)),
-    leftOut > 0 && h("p.padded.muted", `The curves leave out the first ${plural(leftOut, "attempt")}.`),
+    leftOut > 0 &&
+      h("p.padded.muted", `The curves leave out the first ${plural(leftOut, "attempt")}.`),
   );
 }
 
 function attemptLegend(segments) {
   const attempts = [...new Set(segments.map((segment) => segment.attempt))].sort((a, b) => a - b);
-  const named = attempts.slice(-COLOURS.length).map((n) => [colourOf(n), `Attempt ${n}`]);
+  const named = [...new Set(attempts.map(colourOf))].map((colour) => {
+    const all = attempts.filter((attempt) => colourOf(attempt) === colour);
+    const numbers = all.length > 3 ? [all[0], all[1], "…", all.at(-1)] : all;
+    return [colour, `${all.length > 1 ? "Attempts" : "Attempt"} ${numbers.join(", ")}`];
+  });
   const redone = segments.some((segment) => segment.redone);
   const entries = [...named, ...(redone ? [["redone", "Done again by a later attempt"]] : [])];
   return h("div.padded", legend(Object.fromEntries(entries)));

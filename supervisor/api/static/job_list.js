@@ -6,8 +6,18 @@ import { h } from "./dom.js";
 import { isNarrowed, narrowedBy, scopeOf, tags } from "./filters.js";
 import { NONE, count, figure, money, percent, slack } from "./format.js";
 import { gistOf, machinesLeft } from "./job_summary.js";
-import { awaited, badge, card, empty, meter, nameLink, pager } from "./parts.js";
-import { searchBox, since, table } from "./parts.js";
+import {
+  awaited,
+  badge,
+  card,
+  empty,
+  meter,
+  nameLink,
+  pager,
+  searchBox,
+  since,
+  table,
+} from "./parts.js";
 import { jobHref, refined } from "./route.js";
 
 export const PAGE = 50;

@@ -15,7 +15,9 @@ export const gistOf = (job) => (job.ended_at ? job.gist : inOwnZone(job.gist));
 /** A job's machines may bill for a while after it has ended. */
 export function machinesLeft(job) {
   if (job.shutting_down) return `${plural(job.shutting_down, "machine")} shutting down`;
-  return job.machines_kept_until && `kept for a look until ${clock(seconds(job.machines_kept_until))}`;
+  return (
+    job.machines_kept_until && `kept for a look until ${clock(seconds(job.machines_kept_until))}`
+  );
 }
 
 /** The job, with the `parents` that it is to run after. */
@@ -48,7 +50,12 @@ export function particulars(job, ...more) {
 function parents(job) {
   if (job.parents.every((parent) => parent.state === "succeeded")) return null;
   const line = (parent) =>
-    h("li", { key: parent.id }, nameLink(parent, jobHref(parent.id)), parent.state && badge(parent.state));
+    h(
+      "li",
+      { key: parent.id },
+      nameLink(parent, jobHref(parent.id)),
+      parent.state && badge(parent.state),
+    );
   const rest = job.after.length - job.parents.length;
   return h(
     "div.callout",
@@ -58,7 +65,7 @@ function parents(job) {
 }
 
 function leftovers(job) {
-  if (job.shutting_down) {
+  if (job.ended_at && job.shutting_down) {
     const note = "A machine bills until its cloud says that it is gone.";
     return h("div.callout", h("strong", machinesLeft(job)), h("p.muted", note));
   }

@@ -19,6 +19,7 @@ const TONES = {
   lost: "bad",
   failed: "bad",
   crashed: "bad",
+  timed_out: "bad",
   restore_failed: "bad",
   critical: "bad",
 };
@@ -132,7 +133,9 @@ export function command(text) {
     { type: "button", "aria-label": `Copy ${text}`, on: { click } },
     "Copy",
   );
-  return h("div.command", h("code", text), button);
+  // Word by word, or a line could break between an option's hyphens.
+  const words = text.split(" ").map((word, n) => [n > 0 && " ", h("span", word)]);
+  return h("div.command", h("code", words), button);
 }
 
 let toastTimer;

@@ -42,7 +42,7 @@ export function alertsView(_, refresh) {
 }
 
 function open(digest, refresh) {
-  if (digest.count) return alertCards(digest, refresh, true);
+  if (digest.count) return alertCards(digest, refresh, { most: true, hrefOfAll: null });
   const hint = [h("code", "supervisorctl alerts test"), " checks that a page would reach you."];
   return h("div.card", empty("No open alerts", hint));
 }

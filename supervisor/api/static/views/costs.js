@@ -22,7 +22,11 @@ export function costsView() {
       const body = data.costs ? rows(data.costs, params) : awaited(errors.costs);
       return [
         heading("Costs", filters(data.fleet, params)),
-        card("Totals", choice("Total by", ways, by, (way) => ({ by: way })), body),
+        card(
+          "Totals",
+          choice("Total by", ways, by, (way) => ({ by: way })),
+          body,
+        ),
         data.costs && coverage(data.costs),
       ];
     },
@@ -45,7 +49,11 @@ function rows({ items, total, retired, more, by }, params) {
     if (row === total) return h("b", "Total");
     if (row === retired) return ["Retired jobs", h("span.sub", "kept only as one sum")];
     if (!row.owner && !Object.hasOwn(row.labels, key)) return h("span.muted", `No ${key}`);
-    return h("a.name", { href: fleetHref({ ...scopeOf(params), ...filterFor(row) }) }, row.name || "(empty)");
+    return h(
+      "a.name",
+      { href: fleetHref({ ...scopeOf(params), ...filterFor(row) }) },
+      row.name || "(empty)",
+    );
   };
   const columns = [
     [by === "owner" ? "Owner" : key, name, "lead"],

@@ -22,7 +22,11 @@ export function fleetView(_, refresh) {
       const calm = data.alerts?.count === 0 && !errors.alerts && !errors.health && data.health?.ok;
       const source = isNarrowed(params) ? "narrowed" : "fleet";
       return [
-        heading("Fleet", calm && h("span.badge.good", "No open alerts"), filters(data.fleet, params)),
+        heading(
+          "Fleet",
+          calm && h("span.badge.good", "No open alerts"),
+          filters(data.fleet, params),
+        ),
         data.alerts && alertCards(data.alerts, refresh),
         data[source] ? figures(data[source]) : awaited(errors[source]),
         data.narrowed && coverage(data.narrowed),

@@ -28,7 +28,10 @@ export function groupsView() {
 }
 
 function rows(page, params) {
-  const columns = [["Group", (group) => named(group, groupHref(group.id), params), "lead"], ...COLUMNS];
+  const columns = [
+    ["Group", (group) => named(group, groupHref(group.id), params), "lead"],
+    ...COLUMNS,
+  ];
   if (page.items.length) return [table(columns, page.items, (row) => row.id), pager(page, params)];
   if (isNarrowed(params)) return empty("No group matches", "Try another filter.");
   const keys = [h("code", "sweep"), " or ", h("code", "array")];

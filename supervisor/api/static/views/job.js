@@ -44,7 +44,7 @@ export function jobView(id, refresh) {
       return [
         heading(job.name, swept(job.values), badge(job.state), actions(job, data.me, refresh)),
         summary(job, data.raised?.items.map((item) => item.alert.kind) ?? []),
-        data.raised && alertCards(data.raised, refresh),
+        data.raised && alertCards(data.raised, refresh, { most: true }),
         h("div.trio", costCard(job), paceCard(job), timeCard(data.cost?.total, errors.cost)),
         metricsCard(job, data.curves),
         card("Timeline", null, timeline(job, data.machines ?? [], data.events ?? [])),
