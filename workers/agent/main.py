@@ -104,7 +104,7 @@ class Agent:
                 raise _Leave(FAILED)
             self._idle_since = None
             self._watch.call(lambda: self._fitness.before_setup(job.task), self._check)
-            preparation = Preparation(job, self._bucket_options, self._watch, self._check)
+            preparation = Preparation(job, self._watch, self._check)
             startup = preparation.run()
             if self._fitness.is_rebooting():  # `reboot` returns at once, and `setup` with it
                 self._watch.pause(REBOOT_LIMIT_S, self._check)

@@ -21,7 +21,7 @@ from workers.agent.fetching import (
 )
 from workers.agent.job import Job
 from workers.agent.runners import RegistryError
-from workers.agent.sources import JobMount, Sources
+from workers.agent.sources import JobMount
 from workers.agent.watch import Check, Watch
 from workers.agent.workspace import recreate
 from workers.checkpoints.parallel import for_each
@@ -40,11 +40,8 @@ class Spoiled(Exception):
 class Preparation:
     """`run` raises SetupFailed, Spoiled, and whatever `check` raises."""
 
-    def __init__(
-        self, job: Job, bucket_options: dict[str, str], watch: Watch, check: Check
-    ) -> None:
+    def __init__(self, job: Job, watch: Watch, check: Check) -> None:
         self._job = job
-        self._sources = Sources(job.task, job.bucket, bucket_options, job.note)
         self._watch = watch
         self._check_outside = check
         self._give_up_at = time.monotonic() + PREPARE_LIMIT_S
@@ -189,7 +186,7 @@ class Preparation:
             fetch = partial(fetch_archived_mount, bucket, mount.archive, to, workspace.downloads)
             self._watch.persist(fetch, self._sleep)
         elif mount.url:
-            self._sources.fetch_url(mount.url, to, "file_mounts", self._is_over.is_set)
+            self._job.sources.fetch_url(mount.url, to, "file_mounts", self._is_over.is_set)
         elif mount.job:
             fetch = partial(
                 self._job_mounts[mount].fetch, to, workspace.downloads, self._is_over.is_set
@@ -213,7 +210,7 @@ class Preparation:
         return Destination(path, may_replace=on_own_disk or self._job.boot.cloud != "local")
 
     def _try_a_few_times(self, work: Callable[[], None], failure: type[Exception]) -> None:
-        self._sources.try_a_few_times(work, failure, self._is_over.is_set)
+        self._job.sources.try_a_few_times(work, failure, self._is_over.is_set)
 
     def _sleep(self, duration_s: float) -> None:
         if self._is_over.wait(duration_s):
