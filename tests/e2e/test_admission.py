@@ -10,7 +10,7 @@ import pytest
 from tests.support.deployment import Deployment
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]
 
 USERS = ("ann", "bob", "cy")
 
