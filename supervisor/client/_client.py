@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from supervisor.client import _feeds, _looks
-from supervisor.client._connection import Connection, new_key, segment
+from supervisor.client._changes import Change
+from supervisor.client._connection import Connection, segment
 from supervisor.client._errors import InvalidInput, SupervisorError, WaitTimeout
 from supervisor.client._feeds import Feed
 from supervisor.client._fleet_records import (
@@ -36,7 +37,7 @@ from supervisor.client._job_records import (
 from supervisor.client._record import Json
 from supervisor.client._submission import Submission
 from supervisor.client._transport import Transport
-from supervisor.client._uploads import Archives, Progress, StrPath, checked_env, workdir_has_changed
+from supervisor.client._uploads import Archives, Progress, StrPath
 from supervisor.reasons import gist
 
 
@@ -169,20 +170,7 @@ class Client:
         With `file`, it runs that file's code and settings. Without, it runs what it ran before,
         and the result's `warnings` say so if its workdir on this computer has changed since.
         """
-        body: Json = {"budget": budget, "at": at}
-        if file is not None:
-            return self._change(job, "resume", body, key, (file, env, secrets), progress)
-        if secrets:
-            raise InvalidInput("secrets are stored with a job's code; give its job file too")
-        resumed = self._change(job, "resume", body | {"envs": checked_env(env) or None}, key)
-        if not workdir_has_changed(resumed, progress):
-            return resumed
-        warning = (
-            f"{resumed.workdir} has changed since it was uploaded, and the job runs the old code. "
-            f"`supervisorctl update {resumed.id} FILE` gives it the new code while it is live, "
-            f"and `supervisorctl resume {resumed.id} FILE` once it has ended."
-        )
-        return Job(resumed.json | {"warnings": [*resumed.warnings, warning]})
+        return Change(self._connection, job, file, env, secrets, key, progress).resume(at, budget)
 
     def update(
         self,
@@ -204,40 +192,8 @@ class Client:
         Text reads as in a job file. A duration for the deadline counts from now.
         """
         times = {"deadline": deadline, "work": work, "on_demand_after": on_demand_after}
-        body: Json = {name: _as_text(value) for name, value in times.items()}
-        body |= {"budget": budget, "priority": priority}
-        changes_policy = any(value is not None for value in body.values())
-        if file is not None and changes_policy:
-            raise InvalidInput("a job file sets the whole policy; make the change there")
-        if file is not None:
-            return self._change(job, "update", {}, key, (file, env, secrets), progress)
-        if env or secrets:
-            raise InvalidInput("new variables are new code for a live job; give its job file too")
-        if not changes_policy:
-            raise InvalidInput(
-                "there is nothing to change; give a job file, or a deadline, work, budget, "
-                "on-demand-after or priority"
-            )
-        return self._change(job, "update", body, key)
-
-    def _change(
-        self,
-        job: str,
-        verb: str,
-        body: Json,
-        key: str | None,
-        code: tuple[StrPath, Mapping[str, str] | None, Mapping[str, str] | None] | None = None,
-        progress: Progress | None = None,
-    ) -> Job:
-        body = {name: value for name, value in body.items() if value is not None}
-        if not math.isfinite(body.get("budget", 0)):
-            raise InvalidInput("the budget should be dollars above 0, as in 500")
-        path = f"/v1/jobs/{self.find(job).id}/{verb}"
-        if code:
-            with Archives(progress) as archives:
-                body |= archives.add_job(*code)
-                archives.upload(self._connection)
-        return Job(self._connection.send_keyed(path, body, new_key() if key is None else key))
+        change = Change(self._connection, job, file, env, secrets, key, progress)
+        return change.update(**times, budget=budget, priority=priority)
 
     def cancel(self, job: str) -> Job:
         """Stops a job, and keeps its checkpoints. `wait` tells when its machines are gone."""
@@ -463,9 +419,3 @@ def _several(words: str | Iterable[str]) -> list[str]:
 
 def _whose(owner: str | None, labels: Mapping[str, str] | None) -> Json:
     return {"owner": owner, "label": [f"{key}={value}" for key, value in (labels or {}).items()]}
-
-
-def _as_text(value: str | timedelta | datetime | None) -> str | None:
-    if isinstance(value, datetime):
-        return value.astimezone().isoformat(timespec="seconds")
-    return f"{value.total_seconds():.3f}s" if isinstance(value, timedelta) else value
