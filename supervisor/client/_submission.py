@@ -111,21 +111,13 @@ class Submission:
         self._source_job = None
 
     def _start_from_path(self, typed: str) -> None:
-        from supervisor.files.archive import MAX_ARCHIVE_BYTES
-
         path = Path(os.path.abspath(os.path.expanduser(typed)))
         if not (path.is_dir() or path.is_file()):
             raise InvalidInput(
                 f"--from: {path} is missing, or not a file or folder; check the path"
             )
         self._refuse_at(f"{typed} is a path")
-        try:
-            sha256 = self._archives.add_path(str(path))
-        except InvalidInput as error:
-            raise InvalidInput(
-                f"--from cannot upload {path}. A checkpoint over {MAX_ARCHIVE_BYTES >> 30} GiB "
-                f"goes by a bucket: copy it there, and give its URL.\n{error}"
-            ) from None
+        sha256 = self._archives.add_checkpoint(path)
         self._fields["start_from"] = {"archive": sha256, "name": path.name}
 
     def _refuse_at(self, because: str) -> None:

@@ -64,7 +64,7 @@ class Archives:
         if job.workdir:
             fields["workdir_archive"] = self.add_workdir(job.workdir)
         local = {path: source for path, source in job.file_mounts.items() if not is_url(source)}
-        return fields | {"mount_archives": {p: self.add_path(s) for p, s in local.items()}}
+        return fields | {"mount_archives": {p: self._add_mount(s) for p, s in local.items()}}
 
     def add_workdir(self, folder: str) -> str:
         from supervisor.files.archive import pack_workdir
@@ -72,7 +72,14 @@ class Archives:
         with _as_invalid_input():
             return self._keep(pack_workdir(folder, self._draft, partial(self._progress, "packing")))
 
-    def add_path(self, path: str) -> str:
+    def add_checkpoint(self, path: Path) -> str:
+        from supervisor.files.archive import pack_checkpoint
+
+        with _as_invalid_input():
+            progress = partial(self._progress, "packing")
+            return self._keep(pack_checkpoint(path, self._draft, progress))
+
+    def _add_mount(self, path: str) -> str:
         from supervisor.files.archive import pack_mount
 
         with _as_invalid_input():
