@@ -69,11 +69,12 @@ def test_the_digest_names_few_jobs_but_counts_and_finds_them_all(staged):
     jobs = staged.get("/v1/jobs", search="doomed-")["items"]
 
     for job in jobs:
-        [found] = staged.get("/v1/alerts/digest", job=job["id"])["items"]
-        assert (len(found["alert"]["jobs"]), found["alert"]["job_count"]) == (10, 15)
+        [own] = staged.get("/v1/alerts/digest", job=job["id"])["items"]
+        assert (own["alert"]["jobs"], own["other_job_count"]) == ([job["id"]], 14)
+    [found] = staged.get("/v1/alerts/digest", job="gfailed")["items"]
+    assert (len(found["alert"]["jobs"]), found["alert"]["job_count"]) == (10, 15)
     assert found["stake"]["cost"] == pytest.approx(sum(job["cost"] for job in jobs))
     assert staged.get("/v1/alerts/digest", job="k7d2mq4x")["count"] == 0
-    assert staged.get("/v1/alerts/digest", job="gfailed")["count"] == 1
 
 
 def test_a_group_is_listed_once_with_its_members_costs(staged):
