@@ -75,7 +75,9 @@ def main() -> None:
             for _ in range(options.repeats):
                 rows["gateway, later"].append(timed(deployment, "exec", job, "--", "true"))
                 rows["`status JOB`, to compare"].append(timed(deployment, "status", job))
-            rows["bucket"].append(timed(deployment, "exec", job, "--", "true", env=no_ssh))
+            rows["bucket on disk, later"].append(
+                timed(deployment, "exec", job, "--", "true", env=no_ssh)
+            )
             copy = "exec", job, "--", "head", "-c", str(COPY_BYTES), "/dev/zero"
             rows[f"gateway, {COPY_BYTES >> 20} MiB of output"].append(
                 timed(deployment, *copy, capture_output=False, stdout=subprocess.DEVNULL)
