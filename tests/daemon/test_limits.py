@@ -30,6 +30,7 @@ class Limited(SteppedDaemon):
 
     def add(self, name, **fields):
         file = JobFile.model_validate({"run": "train", "name": name, **fields})
+        self.now += 0.001  # jobs that are otherwise equal go by age
         planning.plan(self.context, file)
         submission.submit(self.context, file, {}, submission.Uploads(None, {}))
 
