@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import time
 from pathlib import Path
 
 import httpx
@@ -10,9 +11,12 @@ import pytest
 from supervisor.api import dashboard
 from supervisor.core.admission.groups import Group
 from supervisor.core.conditions import SEVERITY
+from supervisor.core.machines.pools import PoolStats, Refusal
+from supervisor.daemon.fleet.pool_stats import SNAPSHOT_KEY, Snapshot
 from tests.support import staged_fleet
-from tests.support.deployment import Deployment
+from tests.support.deployment import POOL_A, POOL_B, Deployment
 from tests.support.waiting import free_port, wait_for
+from workers.storage import protocol
 
 STATIC = Path(dashboard.__file__).with_name("static")
 ADDRESS = f"127.0.0.1:{free_port()}"
@@ -25,12 +29,21 @@ def failed_together(count):
         yield staged_fleet.paged(staged_fleet.member(group, n, stints))
 
 
+def refusal(ago_s):
+    """Of the kind that keeps jobs away for an hour."""
+    at, why = time.time() - ago_s, Refusal("unsupported")
+    return PoolStats(refusals_in_a_row=1, refusal=why, refused_at=at, cooldown_until=at + 3600)
+
+
 @pytest.fixture(scope="module")
 def staged(tmp_path_factory):
     folder = tmp_path_factory.mktemp("staged")
     deployment = Deployment(folder, listen=ADDRESS, token="secret", timing={"heartbeat": "10m"})
     records = itertools.chain(staged_fleet.working_day(), failed_together(15))
-    with staged_fleet.store(deployment, records, retired_cost=500):
+    staged_fleet.store(deployment, records, retired_cost=500)
+    pools = Snapshot(pool_stats={f"{POOL_A} spot": refusal(60), f"{POOL_B} spot": refusal(7200)})
+    (deployment.bucket / SNAPSHOT_KEY).write_bytes(protocol.encode(pools))
+    with deployment:
         wait_for(lambda: sum(a["job_count"] for a in deployment.get("/v1/alerts")) == 16, "alerts")
         yield deployment
 
@@ -84,6 +97,14 @@ def test_a_group_is_listed_once_with_its_members_costs(staged):
     assert newer["name"] == "doomed"
     assert group["members"] == {"succeeded": 5, "cancelled": 1}
     assert group["cost"] == pytest.approx(sum(job["cost"] for job in members))
+
+
+def test_a_pool_is_flagged_only_while_its_refusal_is_fresh(staged):
+    fresh, stale = staged.get("/v1/pools")
+
+    assert (fresh["flag"], fresh["answer"]) == ("refusing", "not offered here")
+    assert (stale["flag"], stale["answer"]) == (None, None)
+    assert stale["last_refusal"] == "not offered here"
 
 
 def names(staged, path="/v1/jobs", **params):
