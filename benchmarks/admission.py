@@ -11,8 +11,8 @@ import argparse
 import time
 from statistics import median
 
-from supervisor.core.observations import Cancel
-from supervisor.daemon.operations import submission
+from supervisor.core.observations import Amend, Cancel
+from supervisor.daemon.operations import planning, submission
 from supervisor.daemon.state.admissions import PREFIX
 from supervisor.daemon.state.records import REVISIONS_STAY_S
 from supervisor.files.job import JobFile
@@ -23,9 +23,11 @@ from tests.support.stepped_daemon import SteppedDaemon
 IDLE_TICKS = 20
 
 
-def tick_ms(context):
+def tick_ms(context, changing=None):
     idle_s = []
-    for _ in range(IDLE_TICKS):
+    for turn in range(IDLE_TICKS):
+        if changing:
+            context.reconciler.tell(changing, Amend(on_demand_after_s=1e6 + turn))
         began = time.process_time()
         context.admitter.tick()
         idle_s.append(time.process_time() - began)
@@ -41,18 +43,23 @@ def wait(members, behind):
         daemon.submit()
         terms = {"after": [daemon.job_id]}
     file = JobFile.model_validate({"run": "train", "array": members, **terms})
+    planning.plan(daemon.context, file)
     submission.submit(daemon.context, file, {}, submission.Uploads(None, {}))
     written = 0
     while written != len(daemon.writes):
         written = len(daemon.writes)
         daemon.run(4)
     idle_ms, ended = tick_ms(daemon.context), 0
+    busy_ms = tick_ms(daemon.context, changing=max(daemon.context.mirror.current()))
+    each, written = written / members, len(daemon.writes)
     while behind != "parent" and ended < 20:
         daemon.context.reconciler.tell(next(iter(daemon.cloud.vms.values())).job, Cancel())
         daemon.run(4)
         ended += 1
     turnover = f"{(len(daemon.writes) - written) / ended:.1f}" if ended else "-"
-    print(f"{behind:>13} {written / members:>16.1f} {turnover:>18} {idle_ms:>16.1f}", flush=True)
+    print(
+        f"{behind:>13} {each:>16.1f} {turnover:>18} {idle_ms:>16.1f} {busy_ms:>15.1f}", flush=True
+    )
 
 
 def run(members, at_once, ending_a_tick, budget):
@@ -85,7 +92,9 @@ def main():
     with deterministic():
         run(members, members // 2, 50, None)
         run(members, 20, 20, 1e6)
-        print("\nwaiting for    writes a member  writes a turnover  ms an idle tick")
+        print(
+            "\nwaiting for    writes a member  writes a turnover  ms an idle tick  after a change"
+        )
         for behind in ("max_parallel", "limit", "parent"):
             wait(members, behind)
 

@@ -8,6 +8,7 @@ its permit's room, and that room stays counted until the job's own record shows 
 """
 
 from collections.abc import Mapping, Set
+from functools import cache
 from typing import NamedTuple
 
 from supervisor.core.admission import order, quota_lines, shares
@@ -66,7 +67,7 @@ def decide(admission: Admission, fleet: Fleet, now: float) -> dict[str, Ruling]:
         tally.add(owner, room)
 
     rulings: dict[str, Ruling] = {}
-    explained = 0
+    explained, counts = 0, cache(limits.counts)
     for job in jobs.values():
         newest = _newest(job, stored.get(job.id))
         (room, why), turn = due.get(job.id, _NO_SHARE), turns.get(job.id, _NO_TURN)
@@ -78,9 +79,7 @@ def decide(admission: Admission, fleet: Fleet, now: float) -> dict[str, Ruling]:
         same = not takes_back and (not any(room) or room.within(newest.room))
         same = same and (after, turn.quotas, why) == (newest.after, newest.quotas, newest.why)
         # A job that waits under a limit that has been removed must be woken.
-        if same and not (
-            job.demand and newest is job.permit and not limits.counts(job.demand.most)
-        ):
+        if same and not (job.demand and newest is job.permit and not counts(job.demand.most)):
             continue
         # What takes room back must not wait behind what waits for that room.
         if len(rulings) >= RULINGS_A_REVISION and not takes_back:

@@ -23,7 +23,7 @@ from supervisor.daemon.errors import DecisionFailed
 from supervisor.daemon.fleet.pool_stats import PoolStatsStore
 from supervisor.daemon.reconcile.reconciler import CONTENDED_RETRIES, Contended, Reconciler
 from supervisor.daemon.state.admissions import Admissions, Reading
-from supervisor.daemon.state.mirror import Mirror
+from supervisor.daemon.state.mirror import Mirror, Snapshot
 from supervisor.daemon.state.past_jobs import PastJobs
 from supervisor.daemon.state.records import Records, family_of, members_by_group
 from supervisor.daemon.state.submits import Submits
@@ -59,6 +59,10 @@ class Admitter:
         self._past = PastJobs(records, map, clock)
         self._map = map
         self._clock = clock
+        # Most ticks find the same records as the last, and a long line is costly to go through.
+        self._snapshot: Snapshot | None = None
+        self._held: Mapping[str, str] = {}
+        self._settled: object = None  # all else that the last decision with no news had seen
         self._readings: dict[str, Reading] = {}
         self.conditions: dict[str, Condition] = {}  # of the admissions on which it cannot decide
 
@@ -70,8 +74,11 @@ class Admitter:
         readings, self._readings = self._readings, {}
         failing: dict[str, Condition] = {}
         granted: set[str] = set()
-        awaited = {name for job in jobs if parents.to_check(job) for name in job.spec.after}
-        held = parents.holds(jobs, self._past.parents(awaited, snapshot.records, groups))
+        if snapshot is not self._snapshot:
+            awaited = {name for job in jobs if parents.to_check(job) for name in job.spec.after}
+            self._held = parents.holds(jobs, self._past.parents(awaited, snapshot.records, groups))
+            self._snapshot, self._settled = snapshot, None
+        held = self._held
         for job in snapshot.unreadable:
             groups.pop(family_of(job), None)
         live = {
@@ -147,7 +154,10 @@ class Admitter:
         return [job for job, ruling in news.items() if isinstance(ruling, Grant)]
 
     def _permit(self, reading: Reading, fleet: Fleet, unreadable: Set[str]) -> None:
-        admission, jobs = reading.admission, {job.id: job for job in fleet.jobs}
+        admission, self._readings[DEPLOYMENT.id] = reading.admission, reading
+        if (seen := (admission.revision, fleet.granted, fleet.pool_stats)) == self._settled:
+            return
+        jobs = {job.id: job for job in fleet.jobs}
         absent = sorted(admission.rulings.keys() - jobs.keys() - unreadable)
         found = {job: self._past.find(job) for job in absent}
         jobs |= {record.job.id: record.job for each in found.values() for record in each or ()}
@@ -157,7 +167,9 @@ class Admitter:
         fleet = fleet._replace(jobs=list(jobs.values()))
         rulings = permits.decide(replace(admission, rulings=kept), fleet, self._clock())
         reading = self._store(reading, rulings, lost | permits.spent(admission, jobs))
-        self._tell(permits.untold(reading.admission, jobs))
+        untold = permits.untold(reading.admission, jobs)
+        self._settled = None if rulings or untold else seen
+        self._tell(untold)
 
     def _store(
         self, reading: Reading, rulings: dict[str, Ruling], spent: Set[str] = frozenset()
