@@ -53,7 +53,7 @@ def waiting_job(tmp_path):
 def test_the_manual_s_examples_print_what_it_says(deployment, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SPOT_HOME", str(deployment.home))
-    blocks = re.findall(r"^```(\w+)\n(.*?)^```", MANUAL.read_text(), re.M | re.S)
+    blocks = re.findall(r"^```(\w+)[^\n]*\n(.*?)^```", MANUAL.read_text(), re.M | re.S)
     [job_file] = [text for language, text in blocks if language == "yaml"]
     Path("job.yaml").write_text(job_file)
     script = "".join(text for language, text in blocks if language == "python")
