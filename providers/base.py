@@ -19,6 +19,8 @@ Request = dict[str, Any]
 # Stands for the job's key in a stored or displayed request; `launch` fills it in.
 KEY_PLACEHOLDER = "@JOB_KEY@"
 
+OFFERS_LAST_S = 900
+
 DEPLOYMENT_TAG = "spot-supervisor-deployment"
 JOB_TAG = "spot-supervisor-job"
 INSTANCE_TAG = "spot-supervisor-instance"
@@ -61,6 +63,7 @@ class Billing(Struct, frozen=True, kw_only=True):
     minimum_s: float = 0
     waived_s: float = 0  # a spot machine that the cloud takes back this young is free
     egress_per_gb: float = 0  # to another cloud
+    ingress_per_gb: float = 0  # from anywhere
     region_egress_per_gb: float = 0  # to another region of this cloud
 
 
@@ -98,7 +101,8 @@ class Traits(Struct, frozen=True, kw_only=True):
     """How a provider differs from a cloud of virtual machines. The controller does the rest."""
 
     # The script runs in the foreground until the agent is done, perhaps without root. It installs
-    # no service, changes nothing outside its folder, and never shuts the host down.
+    # no service, changes nothing outside its folder, and never shuts the host down. SIGTERM is its
+    # eviction notice, `Offer.notice_s` ahead.
     starts_as_command: bool = False
     runs_image: bool = False  # the agent starts inside `Order.container_image`
     # False: `launch` is sent at most once, and an unknown outcome is looked up in `machines`.
@@ -115,6 +119,8 @@ class Guest(Struct, frozen=True, kw_only=True):
     metadata_url: str  # empty when the machine sets SPOT_METADATA_URL itself
     settings: dict[str, str] = {}
     bucket_options: dict[str, str] = {}  # for a bucket in the machine's own cloud; no secrets
+    scratch: str = ""  # where a command makes its folder; empty for $TMPDIR, or else /tmp
+    shares_host: bool = False  # despite `runs_image`, the files outside that folder are others'
 
 
 class Order(Struct, frozen=True, kw_only=True):
@@ -125,6 +131,7 @@ class Order(Struct, frozen=True, kw_only=True):
     pool: Pool
     market: Market
     boot_script: str  # bash, run as root or as a command; holds KEY_PLACEHOLDER
+    price: float | None = None  # dollars an hour, as offered, for a provider that takes bids
     disk_gb: int | None = None
     image_id: str | None = None
     container_image: str | None = None  # the job's, for a provider that runs images
@@ -154,8 +161,8 @@ class Machine(Struct, frozen=True, kw_only=True):
     market: Market
     launched_at: float
     cloud_id: str
-    # "queued" waits for room and costs nothing; `terminate` withdraws it. Once it is "alive",
-    # `launched_at` is when it left the queue.
+    # "queued" waits for room and costs nothing; `terminate` withdraws it. `launched_at` is when it
+    # left the queue, or when it was submitted if it has not, even once it has ended there.
     # "stopped" will never run the job again, but exists until it is terminated.
     state: Literal["queued", "alive", "stopped", "gone"] = "alive"
     evicted: bool | None = None  # whether the cloud took it back; None when it does not say
@@ -163,6 +170,7 @@ class Machine(Struct, frozen=True, kw_only=True):
     billed: bool = True  # False for a stopped machine whose cloud no longer charges for it
     reason: str = ""  # the cloud's words, when it ended the machine for a fault, or while it waits
     dies_at: float | None = None  # it is being taken back, and will be gone by then
+    planned_end: bool = False  # `dies_at` is a time limit, which says nothing against the pool
 
 
 class CloudEvent(Struct, frozen=True, kw_only=True):
@@ -232,6 +240,7 @@ class Provider(ABC):
     traits: Traits = Traits()
     listing_lag_s: float  # how long a new machine may be missing from `machines`
     poll_s: float = 10  # how often to call `machines`, unless configured otherwise
+    offers_last_s: float = OFFERS_LAST_S  # until `offers` is asked again
     launch_weight: float = 1  # how many calls a launch counts as, against the region's limit
 
     @classmethod
@@ -267,7 +276,10 @@ class Provider(ABC):
 
     @abstractmethod
     def machines(self, region: str) -> list[Machine]:
-        """Every machine with this deployment's tag. Raises rather than return part of them."""
+        """Every machine with this deployment's tag. Raises rather than return part of them.
+
+        Two that share an instance id are both given.
+        """
 
     @abstractmethod
     def terminate(self, pool: Pool, instance: str, *, abrupt: bool = False) -> bool:
@@ -275,7 +287,7 @@ class Provider(ABC):
 
         Returns promptly, and is called again until the machine is gone. True means that it was
         found and is gone now; a missing machine is False, and no error. `abrupt` skips the
-        guest's shutdown where the cloud can.
+        guest's shutdown where the cloud can. If two machines share the id, both are removed.
         """
 
     @abstractmethod

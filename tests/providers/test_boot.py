@@ -359,5 +359,5 @@ def test_an_image_without_venv_is_given_it_and_one_that_stays_broken_is_removed(
         (tools / name).chmod(0o755)
     machine.start(machine.store(), python=tools / "python3")
 
-    assert "cannot install blake3==" in machine.wait_for_power_off()
+    assert f"cannot install {boot.requirements()[0]}" in machine.wait_for_power_off()
     assert "install python3-venv" in (machine.root / "commands.log").read_text()

@@ -4,6 +4,7 @@ A cloud joins by adding tests/support/clouds/NAME.py; see base.py there.
 """
 
 import json
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -34,6 +35,7 @@ from tests.support.launching import (
     order,
     remove,
     send,
+    started,
     wait_for_report,
 )
 from tests.support.waiting import wait_for
@@ -61,6 +63,25 @@ def set_fault(cloud, fault):
     cloud.set_fault(fault)
 
 
+def needs_tokens(provider):
+    if not provider.traits.has_launch_tokens:
+        pytest.skip(f"a launch is never sent to {provider.name} twice")
+
+
+def needs_market(cloud, market):
+    if market not in cloud.markets:
+        pytest.skip(f"{cloud.name} does not sell {market}")
+
+
+def launch_and_start(cloud, provider, instance, **more):
+    machine = launch(provider, cloud.pool, instance, **more)
+    return started(provider, cloud.pool, instance) if cloud.queues else machine
+
+
+def running(provider, pool):
+    return {name for name, machine in listed(provider, pool).items() if machine.state == "alive"}
+
+
 def wait_until_nothing_is_left(cloud, provider):
     """Does only what the controller does: deletes stopped machines, and sweeps."""
 
@@ -78,9 +99,13 @@ def test_offers_are_priced_and_dated(cloud, provider):
     assert cloud.pool.region in provider.regions()
     offers = {offer.pool: offer for offer in provider.offers(cloud.pool.region, cloud.needs)}
     offer = offers[cloud.pool]
-    assert 0 < offer.spot_price < offer.on_demand_price
+    if cloud.is_free:
+        assert offer.spot_price == 0
+    else:
+        assert 0 < offer.spot_price < (offer.on_demand_price or math.inf)
+    assert (offer.on_demand_price is not None) == ("on-demand" in cloud.markets)
     assert 0 < offer.priced_at <= time.time()
-    assert offer.notice_s > 0
+    assert (offer.notice_s > 0) == cloud.gives_notice
     assert {(pool.provider, pool.region) for pool in offers} == {(cloud.name, cloud.pool.region)}
 
 
@@ -102,7 +127,8 @@ def test_a_plan_is_plain_json_that_creates_nothing_and_never_holds_the_key(cloud
 
 @pytest.mark.parametrize("market", ["spot", "on-demand"])
 def test_a_machine_is_listed_as_launched_and_leaves_nothing(cloud, provider, market):
-    machine = launch(provider, cloud.pool, "m-1", market=market)
+    needs_market(cloud, market)
+    machine = launch_and_start(cloud, provider, "m-1", market=market)
 
     seen = listed(cloud.provider(), cloud.pool)["m-1"]
     for each in (machine, seen):
@@ -122,6 +148,7 @@ def test_terminating_a_missing_machine_is_no_error(cloud, provider):
 
 
 def test_a_replay_by_another_daemon_finds_the_same_machine(cloud, provider):
+    needs_tokens(provider)
     stored = json.dumps(provider.plan(order(cloud.pool, "m-1")))
     first = send(provider, cloud.pool, json.loads(stored))
     resources = cloud.leftovers()
@@ -134,6 +161,7 @@ def test_a_replay_by_another_daemon_finds_the_same_machine(cloud, provider):
 
 
 def test_simultaneous_replays_make_one_machine(cloud, provider):
+    needs_tokens(provider)
     request = provider.plan(order(cloud.pool, "m-1"))
     with ThreadPoolExecutor(4) as threads:
         machines = list(threads.map(lambda _: send(provider, cloud.pool, request), range(4)))
@@ -151,19 +179,59 @@ def test_a_lost_reply_is_never_taken_for_a_refusal(cloud, provider):
     cloud.set_fault(None)
     resources = cloud.leftovers()
 
-    assert send(provider, cloud.pool, request).state == "alive"
+    if provider.traits.has_launch_tokens:
+        send(provider, cloud.pool, request)
+    assert started(provider, cloud.pool, "m-1").state == "alive"
     assert resources
     assert cloud.leftovers() == resources
     assert existing(provider, cloud.pool) == {"m-1"}
 
 
 def test_an_empty_pool_refuses_spot_and_still_sells_on_demand(cloud, provider):
+    if cloud.queues:
+        pytest.skip(f"{cloud.name} queues the request")
     cloud.set_capacity(cloud.pool, 0)
     with pytest.raises(NoCapacity):
         launch(provider, cloud.pool, "m-1")
     wait_until_nothing_is_left(cloud, provider)
 
-    assert launch(provider, cloud.pool, "m-2", market="on-demand").state == "alive"
+    if "on-demand" in cloud.markets:
+        assert launch(provider, cloud.pool, "m-2", market="on-demand").state == "alive"
+
+
+def test_a_full_pool_queues_requests_which_can_be_withdrawn_or_start_later(cloud, provider):
+    if not cloud.queues:
+        pytest.skip(f"{cloud.name} has no queue")
+    cloud.set_capacity(cloud.pool, 0)
+    for name in ("withdrawn", "patient"):
+        assert launch(provider, cloud.pool, name).state == "queued"
+    wait_for(lambda: listed(provider, cloud.pool)["patient"].reason, "a reason for the wait")
+    waiting = listed(provider, cloud.pool)["patient"]
+    assert waiting.state == "queued"
+
+    remove(provider, cloud.pool, "withdrawn")
+    room_at = time.time()
+    cloud.set_capacity(cloud.pool, 2)
+
+    machine = started(provider, cloud.pool, "patient")
+    assert (machine.state, machine.cloud_id) == ("alive", waiting.cloud_id)
+    assert machine.launched_at >= int(room_at)
+    assert running(provider, cloud.pool) == {"patient"}
+    remove(provider, cloud.pool, "patient")
+    wait_until_nothing_is_left(cloud, provider)
+
+
+def test_two_machines_with_one_id_are_both_listed_and_both_removed(cloud, provider):
+    if provider.traits.has_launch_tokens:
+        pytest.skip(f"{cloud.name} makes one machine of a repeated request")
+    request = provider.plan(order(cloud.pool, "m-1"))
+    made = {send(provider, cloud.pool, request).cloud_id for _ in range(2)}  # as a proxy might
+
+    assert {machine.cloud_id for machine in provider.machines(cloud.pool.region)} == made
+    wait_for(
+        lambda: provider.terminate(cloud.pool, "m-1") or not cloud.leftovers(), "both to be gone"
+    )
+    wait_until_nothing_is_left(cloud, provider)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +279,8 @@ def test_a_machine_missing_from_a_lagging_list_is_neither_doubled_nor_called_gon
     assert provider.listing_lag_s > 0
     assert listed(provider, cloud.pool) == {}
 
-    assert send(cloud.provider(), cloud.pool, request).cloud_id == first.cloud_id
+    if provider.traits.has_launch_tokens:
+        assert send(cloud.provider(), cloud.pool, request).cloud_id == first.cloud_id
     if cloud.provider().terminate(cloud.pool, "m-1"):
         assert cloud.leftovers() == []
 
@@ -234,7 +303,7 @@ def test_a_failed_delete_is_never_reported_as_done(cloud, provider):
 
 def test_another_deployments_machine_is_neither_seen_nor_touched(cloud, provider):
     other = cloud.provider("other")
-    launch(other, cloud.pool, "theirs")
+    launch_and_start(cloud, other, "theirs")
     resources = cloud.leftovers()
 
     assert listed(provider, cloud.pool) == {}
@@ -245,9 +314,9 @@ def test_another_deployments_machine_is_neither_seen_nor_touched(cloud, provider
 
 
 def test_a_machine_with_a_dead_ones_address_is_not_mistaken_for_it(cloud, provider):
-    old = launch(provider, cloud.pool, "old")
+    old = launch_and_start(cloud, provider, "old")
     cloud.kill("old")
-    new = launch(provider, cloud.pool, "new")
+    new = launch_and_start(cloud, provider, "new")
 
     remove(provider, cloud.pool, "old")
 
@@ -266,7 +335,11 @@ def test_failed_and_evicted_launches_leave_nothing(cloud, provider, launches):
         cloud.set_fault("failed_operation" if fails else None)
         with suppress(NoCapacity):
             launch(provider, cloud.pool, name)
-            if not fails:
+            if cloud.queues and fate == "refused":
+                remove(provider, cloud.pool, name)
+            elif not fails:
+                if cloud.queues:
+                    started(provider, cloud.pool, name)
                 cloud.kill(name)
 
     wait_until_nothing_is_left(cloud, provider)
@@ -275,6 +348,8 @@ def test_failed_and_evicted_launches_leave_nothing(cloud, provider, launches):
 
 @pytest.mark.parametrize("room", [4, 2])
 def test_a_gang_gets_what_the_pool_has_and_can_give_it_back(cloud, provider, room):
+    if not provider.traits.has_gangs:
+        pytest.skip(f"{cloud.name} runs no gangs")
     cloud.set_capacity(cloud.pool, room)
     first = order(cloud.pool, "rank-0")
 
@@ -286,7 +361,8 @@ def test_a_gang_gets_what_the_pool_has_and_can_give_it_back(cloud, provider, roo
     with ThreadPoolExecutor(4) as threads:
         members = [machine for machine in threads.map(launch_member, range(4)) if machine]
 
-    assert len(members) == room
+    assert len(members) == (4 if cloud.queues else room)
+    wait_for(lambda: len(running(provider, cloud.pool)) == room, f"{room} to run")
     assert {machine.pool for machine in members} == {cloud.pool}
     for machine in members:
         remove(provider, cloud.pool, machine.instance)
@@ -312,12 +388,14 @@ def test_the_real_agent_boots_hears_the_notice_and_removes_its_machine(name, tmp
             assert wait_for_report(bucket, instance, lambda r: r.ready_at, "ready").address
 
         dismiss(bucket, "dismissed")
-        wait_for(lambda: existing(provider, cloud.pool) == {"evicted"}, "it to remove itself")
+        left = existing if cloud.removes_itself else running
+        wait_for(lambda: left(provider, cloud.pool) == {"evicted"}, "it to remove itself")
 
-        cloud.give_notice("evicted")
-        notice = wait_for_report(bucket, "evicted", lambda r: r.notice, "the notice").notice
-        assert notice.kind == "eviction"
-        assert notice.deadline is None or 0 < notice.deadline - notice.seen_at <= 121
+        if cloud.gives_notice:
+            cloud.give_notice("evicted")
+            notice = wait_for_report(bucket, "evicted", lambda r: r.notice, "the notice").notice
+            assert notice.kind == "eviction"
+            assert notice.deadline is None or 0 < notice.deadline - notice.seen_at <= 121
 
         remove(provider, cloud.pool, "evicted")
         wait_until_nothing_is_left(cloud, provider)
@@ -333,4 +411,8 @@ def test_a_machine_whose_agent_never_arrives_removes_itself(name, tmp_path):
         # It may be gone before the launch has returned.
         with suppress(NoCapacity):
             launch(provider, cloud.pool, "m-1", boot_script=script)
-        wait_for(lambda: not cloud.leftovers(), "it to go with no help from the controller")
+        if cloud.removes_itself:
+            wait_for(lambda: not cloud.leftovers(), "it to go with no help from the controller")
+        else:
+            wait_for(lambda: listed(provider, cloud.pool)["m-1"].state == "stopped", "it to stop")
+            assert not listed(provider, cloud.pool)["m-1"].billed

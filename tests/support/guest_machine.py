@@ -24,7 +24,7 @@ STAND_INS = {
     "reboot": 'touch "$root/run/reboot"',
     # The GPUs that were bought.
     "nvidia-smi": r"""
-boot=$(<"$root/var/lib/spot-supervisor/boot.json")
+boot=$(cat "$root"/{var/lib/spot-supervisor,tmp/spot-agent.*}/boot.json 2>/dev/null)
 [[ $boot =~ \"gpus\":([0-9]+),\"accelerator\":\"([^\"]*) ]]
 for ((n = 0; n < BASH_REMATCH[1]; n++)); do echo "NVIDIA ${BASH_REMATCH[2]}"; done
 """,
@@ -46,15 +46,24 @@ class GuestMachine:
 
     `on_power_off` is called, from a thread, once the guest has shut itself down. `env` adds to or
     overrides the machine's environment. `python` is the machine's own interpreter.
+    With `as_command` there is no systemd, and the machine is off once the script has exited.
     """
 
     def __init__(
-        self, root, boot_script, metadata_url, on_power_off=None, env=None, python=sys.executable
+        self,
+        root,
+        boot_script,
+        metadata_url,
+        on_power_off=None,
+        env=None,
+        python=sys.executable,
+        as_command=False,
     ):
         address = urlsplit(metadata_url)
         assert address.hostname == "127.0.0.1", "a guest may only know a loopback metadata server"
         self.root = Path(root)
         self.on_power_off = on_power_off
+        self.as_command = as_command
         self.powered_off = threading.Event()
         self._halted = threading.Event()
         self._boot = None
@@ -90,7 +99,7 @@ class GuestMachine:
     def start(self):
         """Power on and run the boot script. After `kill`, this is a reboot."""
         shutil.rmtree(self.root / "run", ignore_errors=True)
-        (self.root / "run/systemd/system").mkdir(parents=True)
+        (self.root / ("run" if self.as_command else "run/systemd/system")).mkdir(parents=True)
         (self.root / "proc/sys/kernel/random").mkdir(parents=True, exist_ok=True)
         (self.root / "proc/sys/kernel/random/boot_id").write_text(f"{uuid.uuid4()}\n")
         self._halted = threading.Event()
@@ -104,6 +113,8 @@ class GuestMachine:
                 stderr=console,
                 start_new_session=True,
             )
+        if self.as_command:
+            (self.root / "run/service.pid").write_text(str(self._boot.pid))
         threading.Thread(target=self._watch_power, args=[self._halted], daemon=True).start()
         return self
 
@@ -117,6 +128,14 @@ class GuestMachine:
             while self._owns(pid) and time.monotonic() < deadline:
                 time.sleep(0.05)
         self.kill()
+
+    def send_sigterm(self):
+        """A command's eviction notice."""
+        self._boot.terminate()
+
+    @property
+    def exit_code(self):
+        return self._boot.poll()
 
     def kill(self):
         """Cut the power. The disk stays, for the test to look at."""
@@ -136,7 +155,9 @@ class GuestMachine:
             if (self.root / "run/reboot").exists():
                 self.shut_down(grace_s=60)
                 self.start()
-            elif (self.root / "run/power-off").exists():
+            elif (self.root / "run/power-off").exists() or (
+                self.as_command and self.exit_code is not None
+            ):
                 self.shut_down()
                 if self.on_power_off:
                     self.on_power_off()

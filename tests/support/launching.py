@@ -8,7 +8,7 @@ from unittest.mock import Mock
 from providers.base import KEY_PLACEHOLDER, Order, OutcomeUnknown
 from supervisor.daemon import deployment
 from supervisor.daemon.fleet.catalog import place_of
-from supervisor.daemon.reconcile.launch_requests import RequestBuilder
+from supervisor.daemon.reconcile.launch_requests import RequestBuilder, start_of
 from supervisor.daemon.state.records import Profile
 from tests.support.waiting import wait_for
 from workers.storage import boot, protocol
@@ -26,12 +26,14 @@ def order(pool, instance, market="spot", boot_script=IDLE_SCRIPT, **more):
 
 
 def send(provider, pool, request):
-    """Replays an unknown outcome, as the controller does."""
+    """Replays an unknown outcome where that is safe, as the controller does."""
 
     def attempt():
         try:
             return provider.launch(pool, request, JOB_KEY)
         except OutcomeUnknown:
+            if not provider.traits.has_launch_tokens:
+                raise
             return None
 
     return wait_for(attempt, "the launch to have an outcome")
@@ -43,6 +45,16 @@ def launch(provider, pool, instance, **more):
 
 def listed(provider, pool):
     return {machine.instance: machine for machine in provider.machines(pool.region)}
+
+
+def started(provider, pool, instance):
+    """The machine as it is listed once it has left the queue."""
+
+    def found():
+        machine = listed(provider, pool).get(instance)
+        return machine if machine and machine.state != "queued" else None
+
+    return wait_for(found, f"{instance} to start")
 
 
 def existing(provider, pool):
@@ -63,6 +75,8 @@ def agent_script(provider, pool, instance, bucket, run="true", **boot_fields):
     task = protocol.Task(job=JOB, run=run, running_poll_s=0.2)
     bucket.put(protocol.task_key(JOB), protocol.encode(task))
     guest = provider.guest(pool, instance)
+    notice_s = 120 if provider.traits.starts_as_command else 0
+    boot_fields = {"notice_s": notice_s, **start_of(provider.traits, guest), **boot_fields}
     record = protocol.Boot(
         job=JOB,
         instance=instance,
@@ -72,13 +86,13 @@ def agent_script(provider, pool, instance, bucket, run="true", **boot_fields):
         cloud_settings=guest.settings,
         **boot_fields,
     )
-    return boot.boot_script(record, sha256, KEY_PLACEHOLDER, None)
+    return boot.boot_script(record, sha256, KEY_PLACEHOLDER, None, guest.scratch)
 
 
 def boot_data(config, home, pool):
     """What a daemon with this configuration tells a machine in the pool. Calls no cloud."""
     real = deployment.open_providers(config)[pool.provider]
-    provider = Mock(guest=real.guest, plan=lambda order: order.boot_script)
+    provider = Mock(guest=real.guest, traits=real.traits, plan=lambda order: order.boot_script)
     builder = RequestBuilder(deployment.bucket_access(config, home), "0" * 64, "a key for tests")
     script = builder.plan(provider, JOB, "m-1", place_of(pool), "spot", Profile())
     [text] = shlex.split(re.search("^boot=(.*)$", script, re.MULTILINE)[1])

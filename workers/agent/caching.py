@@ -212,9 +212,9 @@ class Cache:
         return self._outside(name, path)
 
     def _outside(self, name: str, path: Path) -> Folder | None:
-        if self._job.boot.cloud != "local":
+        if self._job.workspace.is_ours(path):
             return Folder(name, path, "machine")
-        # A local machine is the user's computer, where such a folder outlasts the machine anyway.
+        # On a host that is not ours, such a folder outlasts the machine anyway.
         with suppress(OSError):
             if not os.path.lexists(path) or not os.listdir(path):
                 return Folder(name, path, "user")

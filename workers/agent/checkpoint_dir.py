@@ -24,9 +24,9 @@ class CheckpointDir:
             setting = f"/root/{setting[2:]}"
         named = setting and os.path.normpath(workspace.workdir / os.path.expanduser(setting))
         self.path = Path(named or workspace.checkpoints)  # as the job knows it
-        # Elsewhere a local machine is the user's computer, and a container has its own files.
-        is_reachable = self.path.is_relative_to(workspace.shared) or not (
-            boot.cloud == "local" or task.container
+        # A container has its own files. The last part may be a link that an attempt has made.
+        is_reachable = self.path.is_relative_to(workspace.shared) or (
+            workspace.is_ours(self.path.parent) and not task.container
         )
         self.folder = self.path if is_reachable else workspace.checkpoints
         self.seed = workspace.root / "seed" if setting else None

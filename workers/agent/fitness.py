@@ -8,31 +8,34 @@ from workers.agent.fetching import SetupFailed
 from workers.agent.reporting import Reporter
 from workers.agent.workspace import Workspace, recreate
 from workers.machine import cuda, gpus, nvme
-from workers.machine.host import Host, Unfit
+from workers.machine.host import Unfit, host_of
 from workers.storage.protocol import Boot, Task
 
 MAX_REBOOTS = 3  # with no checkpoint between them
 
 
 class Fitness:
-    """Does nothing on a machine that is not ours to change."""
+    """Changes nothing on a machine that is not ours."""
 
     def __init__(self, boot: Boot, root: Path) -> None:
         self._boot = boot
-        self._host = Host.find(boot.cloud, root, dict(os.environ))
+        host = host_of(boot, root, dict(os.environ))
+        self._host = None if boot.starts_as_command else host
+        # A shared host may show its other tenants' GPUs too.
+        self._gpu_host = None if boot.shares_host else host
         self._root = root
         self._nvme_problem: str | None = None
         self._gpus_checked = False
 
     def open_workspace(self) -> Workspace:
         if not self._host:
-            return Workspace(self._root)
+            return Workspace(self._root, self._boot)
         has_run = nvme.was_considered(self._host)
         try:
             nvme.take_up(self._host, self._boot.disk_gb)
         except (Unfit, OSError) as error:
             self._nvme_problem = str(error)
-        workspace = Workspace(self._root)
+        workspace = Workspace(self._root, self._boot)
         if has_run:  # if the NVMe has lost the report, this has it read from the bucket
             workspace.report_file.touch()
         return workspace
@@ -61,16 +64,16 @@ class Fitness:
 
     def before_setup(self, task: Task) -> None:
         """Raises Unfit."""
-        if not (host := self._host):
-            return
-        host.await_upgrades()
-        if not task.container:
-            cuda.demote(host)
-        setup_may_install_driver = task.setup and not task.container
-        if host.which("nvidia-smi") or not setup_may_install_driver:
-            self.check_gpus()
+        if host := self._host:
+            host.await_upgrades()
+            if not task.container:
+                cuda.demote(host)
+            setup_may_install_driver = task.setup and not task.container
+            if setup_may_install_driver and not host.which("nvidia-smi"):
+                return
+        self.check_gpus()
 
     def check_gpus(self) -> None:
-        if self._host and not self._gpus_checked:
-            gpus.check(self._host, self._boot.accelerator, self._boot.gpus)
+        if self._gpu_host and not self._gpus_checked:
+            gpus.check(self._gpu_host, self._boot.accelerator, self._boot.gpus)
             self._gpus_checked = True

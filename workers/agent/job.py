@@ -20,7 +20,7 @@ from workers.agent.venue import Venue
 from workers.agent.watch import Watch
 from workers.agent.workspace import Workspace, job_variables
 from workers.checkpoints.checkpointer import Checkpointer, Folders
-from workers.machine.host import Host
+from workers.machine.host import host_of
 from workers.storage.bucket import Bucket
 from workers.storage.metrics import curves_key
 from workers.storage.protocol import Assignment, Boot, Commit, Task, Trouble
@@ -59,7 +59,7 @@ class Job:
         except KeyError as error:
             raise SetupFailed(f"this machine has no signal named {task.save_signal}") from error
         reporter.configure(task.heartbeat_s, Masker(self.secrets.values()), workspace.progress)
-        self.host = Host.find(boot.cloud, workspace.root, workspace.machine_variables())
+        self.host = host_of(boot, workspace.root, workspace.machine_variables())
         self.runner = (
             ContainerRunner(workspace, boot, task, task.container, self.secrets, self.host)
             if task.container

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import tenacity
+from msgspec.structs import replace
 
 from workers.agent.attempt import Attempt
 from workers.agent.fetching import SetupFailed
@@ -23,6 +24,7 @@ from workers.agent.log_writer import TAIL_CHARACTERS
 from workers.agent.preparing import Preparation, Spoiled
 from workers.agent.reporting import Reporter
 from workers.agent.runners import Runner
+from workers.agent.twins import is_first
 from workers.agent.visitors import Visitors
 from workers.agent.watch import Watch
 from workers.clouds.base import Cloud, own_cloud
@@ -50,6 +52,10 @@ class _Noticed(Exception):
     """The machine is being evicted or shut down, and must start nothing more."""
 
 
+class _Twin(Exception):
+    """Another machine has this instance's name, so this one must not even report."""
+
+
 class Agent:
     def __init__(self, boot: Boot, job_key: str, cloud: Cloud, root: Path) -> None:
         self._boot = boot
@@ -59,6 +65,8 @@ class Agent:
             unseal(boot.sealed_bucket_options, job_key) if boot.sealed_bucket_options else {}
         )
         self._bucket = Bucket(boot.bucket_url, self._bucket_options)
+        if boot.may_have_twin and not is_first(self._bucket, boot.instance, root):
+            raise _Twin
         self._fitness = Fitness(boot, root)
         self._workspace = self._fitness.open_workspace()
         self._reporter = Reporter(self._bucket, boot, self._workspace.report_file)
@@ -144,6 +152,9 @@ class Agent:
             task = protocol.decode(self._watch.retry(read, self._check), Task)
         except protocol.BadRecord as error:
             raise SetupFailed(f"cannot read {key}: {error}") from error
+        if self._boot.in_image and task.container:
+            cache = task.cache and replace(task.cache, image_id=task.container.image)
+            task = replace(task, container=None, cache=cache)
         self._watch.task = task
         return Job(
             self._boot,
@@ -298,6 +309,8 @@ def main() -> NoReturn:
     job_key = os.environ.pop("SPOT_JOB_KEY", "")
     try:
         Agent(boot, job_key, cloud, Path(sys.argv[2]).resolve()).run()
+    except _Twin:
+        log.info("leaving: another machine was started for %s first", boot.instance)
     except BaseException:
         log.exception("the agent failed")
         os._exit(1)

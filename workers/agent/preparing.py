@@ -205,9 +205,7 @@ class Preparation:
     def _destination(self, mount: Mount) -> Destination:
         workspace = self._job.workspace
         path = mount_path(mount, workspace.workdir)
-        # Outside its own disk, a local machine is the user's computer, with the user's files.
-        on_own_disk = path.resolve().is_relative_to(workspace.root)
-        return Destination(path, may_replace=on_own_disk or self._job.boot.cloud != "local")
+        return Destination(path, may_replace=workspace.is_ours(path))
 
     def _try_a_few_times(self, work: Callable[[], None], failure: type[Exception]) -> None:
         self._job.sources.try_a_few_times(work, failure, self._is_over.is_set)

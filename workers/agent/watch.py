@@ -161,14 +161,18 @@ class Watch:
             self._reporter.note("bucket_retry", f"{state.outcome.exception()}; trying again")
 
     def _hear_shutdown(self, *_: object) -> None:
-        self.shutdown_deadline = self.shutdown_deadline or time.time() + SHORTEST_NOTICE_S
+        grace_s = self._boot.notice_s or SHORTEST_NOTICE_S
+        self.shutdown_deadline = self.shutdown_deadline or time.time() + grace_s
         self.ring()
 
     def _report_shutdown(self) -> None:
         report = self._reporter.report
         if self.eviction_deadline or report.leaving or report.rebooting:
             return
-        if self._is_rebooting():
+        if self._boot.starts_as_command:
+            deadline = self.shutdown_deadline
+            self._hear_notice(Notice(kind="eviction", seen_at=time.time(), deadline=deadline))
+        elif self._is_rebooting():
             self._reporter.update(rebooting=True)
         else:
             self._reporter.update(leaving="the machine is shutting down", shutting_down=True)

@@ -22,8 +22,13 @@ _AGENT_VARIABLES = ("SPOT_JOB_KEY", "SPOT_METADATA_URL")
 
 
 class Workspace:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, boot: Boot | None = None) -> None:
         self.root = root
+        self._is_command = bool(boot and boot.starts_as_command)
+        # A local machine is the user's computer.
+        self._is_shared = bool(boot and (boot.shares_host or boot.cloud == "local"))
+        self._own_folder = root.parent if self._is_command else root  # with the job's home
+        self._tmp_handle: int | None = None
         self.report_file = root / "report.json"
         self.scratch = root / "scratch"
         self.downloads = root / "downloads"
@@ -46,6 +51,10 @@ class Workspace:
         for folder in (self.scratch, self.downloads, self.workdir, self.checkpoints, self.outputs):
             folder.mkdir(parents=True, exist_ok=True)
 
+    def is_ours(self, path: Path) -> bool:
+        """Whether it ends with the machine, so that what is there may be replaced."""
+        return not self._is_shared or path.resolve().is_relative_to(self._own_folder)
+
     def reset_for_attempt(self) -> None:
         self._progress = None
         recreate(self.tmp)
@@ -54,14 +63,22 @@ class Workspace:
                 path.unlink()
         with suppress(OSError):
             self.metrics_file.touch()
-        if len(bytes(self.tmp)) > MAX_TMPDIR_BYTES:
+        if len(bytes(self.tmp)) <= MAX_TMPDIR_BYTES:
+            return
+        if self._is_command and (handles := Path(f"/proc/{os.getpid()}/fd")).is_dir():
+            # A short path for which nothing is made outside our own folder.
+            self._tmp_handle = os.open(self.tmp, os.O_RDONLY)
+            self.tmp_link = handles / str(self._tmp_handle)
+        else:
             self.tmp_link = _short_link_to(self.tmp)
             self.container_links[self.tmp_link] = self.tmp
 
     def clean_after_attempt(self) -> None:
-        if self.tmp_link:
+        if self._tmp_handle is not None:
+            os.close(self._tmp_handle)
+        elif self.tmp_link:
             self.tmp_link.unlink(missing_ok=True)
-            self.tmp_link = None
+        self.tmp_link = self._tmp_handle = None
         self.container_links = {}
 
     def progress(self) -> float | None:
@@ -118,14 +135,14 @@ class Workspace:
         }
         for name in ("PATH", "PYTHONPATH", "VIRTUAL_ENV"):
             folders = variables.pop(name, "").split(os.pathsep)
-            if kept := [folder for folder in folders if folder and not self._is_ours(folder)]:
+            if kept := [folder for folder in folders if folder and not self._is_the_agents(folder)]:
                 variables[name] = os.pathsep.join(kept)
         with suppress(KeyError):  # systemd sets neither for a system service
             account = pwd.getpwuid(os.getuid())
             variables = {"HOME": account.pw_dir, "USER": account.pw_name, **variables}
         return {"PATH": os.defpath, **variables}
 
-    def _is_ours(self, path: str) -> bool:
+    def _is_the_agents(self, path: str) -> bool:
         folder = Path(os.path.realpath(path))
         return folder.is_relative_to(self.root) or folder == Path(__file__).resolve().parents[2]
 

@@ -42,5 +42,5 @@ def open_cloud(name: str, metadata_url: str, settings: dict[str, str]) -> Cloud:
 
 
 def own_cloud(boot: Boot) -> Cloud:
-    metadata_url = boot.metadata_url or os.environ["SPOT_METADATA_URL"]
+    metadata_url = boot.metadata_url or os.environ.get("SPOT_METADATA_URL", "")
     return open_cloud(boot.cloud, metadata_url, boot.cloud_settings)

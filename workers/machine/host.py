@@ -1,4 +1,4 @@
-"""The operating system of a machine that is ours to change."""
+"""The operating system under the agent."""
 
 import os
 import shutil
@@ -6,6 +6,8 @@ import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
+
+from workers.storage.protocol import Boot
 
 # Where the boot script has the agent work. What precedes it is "/", or a simulated machine's root.
 WORK_FOLDER = "var/lib/spot-supervisor/work"
@@ -20,6 +22,10 @@ class Unfit(Exception):
 
 
 class Host:
+    """A machine that is ours to change."""
+
+    is_shared = False  # with other people, or with other agents
+
     def __init__(self, root: Path, variables: dict[str, str]) -> None:
         self.root = root
         self.variables = variables
@@ -96,3 +102,20 @@ class Host:
             self.run("dnf", "-qy", "install", *packages, limit_s=INSTALL_LIMIT_S)
         else:
             raise Unfit("the image has neither apt-get nor dnf")
+
+
+class BorrowedHost(Host):
+    """Where the agent was started as a command. It may run programs, and change nothing."""
+
+    def __init__(self, work: Path, variables: dict[str, str], *, is_shared: bool) -> None:
+        super().__init__(work, variables)
+        self.is_shared = is_shared
+
+    def install(self, *packages: str) -> None:
+        raise Unfit(f"it lacks {', '.join(packages)}")
+
+
+def host_of(boot: Boot, work: Path, variables: dict[str, str]) -> Host | None:
+    if boot.starts_as_command:
+        return BorrowedHost(work, variables, is_shared=boot.shares_host)
+    return Host.find(boot.cloud, work, variables)

@@ -4,10 +4,11 @@ A distribution's Python may have no pip, and its pip cannot replace the distribu
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
-from workers.machine.host import Host, Unfit
+from workers.machine.host import BorrowedHost, Host, Unfit
 
 _DESCRIBE = (
     "import json, site, sys; print(json.dumps("
@@ -25,13 +26,16 @@ def provide(host: Host, folder: Path) -> None:
         prefix, base_prefix, version, site_folders = json.loads(host.run(python, "-c", _DESCRIBE))
     except ValueError as error:
         raise Unfit(f"{python} does not answer as Python does") from error
-    if prefix != "/usr" and _is_first(host, Path(python).parent) and not folder.exists():
+    may_change = prefix != "/usr" and not host.is_shared and os.access(prefix, os.W_OK)
+    if may_change and _is_first(host, Path(python).parent) and not folder.exists():
         return
 
     # The image's packages stay in sight, and pip installs newer ones in front of them.
     make = (python, "-m", "venv", "--clear", "--system-site-packages", folder)
     try:
-        if not host.succeeds(*make):
+        if isinstance(host, BorrowedHost):
+            host.run(*make, "--without-pip")  # which needs no package that root would install
+        elif not host.succeeds(*make):
             host.install(f"python{version}-venv")  # Debian and Ubuntu ship it separately
             host.run(*make)
     except Unfit as error:
@@ -39,6 +43,17 @@ def provide(host: Host, folder: Path) -> None:
     if prefix != base_prefix:  # a venv made from another sees only their common base
         lines = "".join(f"import site; site.addsitedir({path!r})\n" for path in site_folders)
         (folder / f"lib/python{version}/site-packages/image.pth").write_text(lines)
+    if isinstance(host, BorrowedHost):
+        _add_pip(host, folder / "bin")
+
+
+def _add_pip(host: Host, programs: Path) -> None:
+    """The image's, or Python's own. With neither, a job that calls no `pip` can still run."""
+    if not host.succeeds(programs / "python", "-c", _HAS_PIP):
+        host.succeeds(programs / "python", "-m", "ensurepip")
+    for name in ("pip", "pip3"):
+        (programs / name).write_text('#!/bin/sh\nexec "${0%/*}/python" -m pip "$@"\n')
+        (programs / name).chmod(0o755)
 
 
 def _is_first(host: Host, programs: Path) -> bool:

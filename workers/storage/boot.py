@@ -39,12 +39,17 @@ def requirements() -> tuple[str, ...]:
 
 
 def boot_script(
-    boot: protocol.Boot, bundle_sha256: str, key_placeholder: str, package_index: str | None
+    boot: protocol.Boot,
+    bundle_sha256: str,
+    key_placeholder: str,
+    package_index: str | None,
+    scratch: str = "",
 ) -> str:
     """A bash script that holds `key_placeholder` where the job's key belongs.
 
     A cloud whose machines cost while they are off may give a shell line that deletes the machine,
     as the setting `remove_command`. It serves when the agent's own code never arrived.
+    `scratch` is where a start as a command makes its folder.
     """
     settings = dict(boot.cloud_settings)
     remove_command = settings.pop("remove_command", "false")
@@ -57,8 +62,14 @@ def boot_script(
         "remove_command": [remove_command],
         "requirements": list(requirements()),
         "fetch_program": [_source("boot_fetch.py")],
+        "scratch": [scratch],
+        "shares_host": ["yes" if boot.shares_host else ""],
     }
-    return re.sub(r"{{(\w+)}}", lambda slot: shlex.join(values[slot[1]]), _source("boot.sh"))
+    ending = "boot_command.sh" if boot.starts_as_command else "boot_machine.sh"
+    script = f"{_source('boot.sh')}\n{_source(ending)}"
+    # Clouds limit its size, so the comments stay behind.
+    script = re.sub(r"^ *# .*\n", "", script, flags=re.MULTILINE)
+    return re.sub(r"{{(\w+)}}", lambda slot: shlex.join(values[slot[1]]), script)
 
 
 @cache

@@ -48,6 +48,10 @@ def heartbeat_key(instance: str) -> str:
     return f"{HEARTBEATS}{instance}.json"
 
 
+def claim_key(instance: str) -> str:
+    return f"{HEARTBEATS}{instance}.claim"
+
+
 class BadRecord(ValueError):
     """Stored data that is malformed, or was written by a newer release."""
 
@@ -98,6 +102,11 @@ class Boot(Record, frozen=True, kw_only=True):
     disk_gb: int | None = None  # what the job asked for
     gateway_key: str = ""  # public: the gateway proves itself with it
     ticket_key: str = ""  # public: the API signs visitors' tickets with it
+    starts_as_command: bool = False  # with no root; SIGTERM is then the eviction notice
+    notice_s: float = 0  # from that signal until the machine is taken
+    in_image: bool = False  # the agent is inside the job's container already
+    shares_host: bool = False  # files outside its own folder belong to others
+    may_have_twin: bool = False  # its cloud could start two machines for one request
 
 
 class Mount(Struct, frozen=True, kw_only=True):
@@ -198,6 +207,7 @@ class Notice(Struct, frozen=True, kw_only=True):
     kind: Literal["eviction", "rebalance"]  # rebalance is advice: the job keeps running
     seen_at: float
     deadline: float | None = None
+    planned: bool = False  # a time limit, which says nothing against the pool
 
 
 class Commit(Struct, frozen=True, kw_only=True):

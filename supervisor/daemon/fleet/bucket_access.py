@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from providers.base import Offer
+from providers.base import Offer, Provider
 
 _HOME_CLOUD = {"s3": "aws", "gs": "gcp", "az": "azure"}
 # Options that say where a bucket is and how to write to it. Any other may be a credential.
@@ -82,8 +82,11 @@ class BucketAccess:
         every = [self.options, *map(respelt, self.worker_options.values())]
         return [value for each in every for name, value in each.items() if name not in _PUBLIC]
 
-    def why_unreachable(self, provider: str) -> str | None:
-        if provider in ("local", self.cloud) or provider in self.worker_options:
+    def why_unreachable(self, adapter: Provider) -> str | None:
+        provider = adapter.name
+        if provider in ("local", self.cloud, *self.worker_options):
+            return None
+        if adapter.reaches_bucket(self.url):
             return None
         if self.cloud is None:
             return "its machines cannot reach a bucket on this disk; set `bucket` to a cloud's"
@@ -101,10 +104,10 @@ class BucketAccess:
     def egress_per_gb(self, offer: Offer) -> tuple[float, float]:
         """Estimates: from the pool to the bucket, and back."""
         pool, billing = offer.pool, offer.billing
-        if pool.provider == "local":
+        if pool.provider == "local" or self.url.startswith(("/", "file:")):
             return 0, 0
         if pool.provider != self.cloud:
-            return billing.egress_per_gb, _CLOUD_EGRESS_PER_GB
+            return billing.egress_per_gb, _CLOUD_EGRESS_PER_GB + billing.ingress_per_gb
         if self.options.get("region", pool.region).lower() == pool.region:
             return 0, 0
         return billing.region_egress_per_gb, billing.region_egress_per_gb

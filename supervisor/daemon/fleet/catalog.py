@@ -19,7 +19,7 @@ from workers.storage import protocol
 from workers.storage.bucket import Bucket, BucketError
 
 OFFERS_PREFIX = "offers/"
-FRESH_S = 900
+FRESH_S = base.OFFERS_LAST_S
 RETRY_S = 30
 
 log = structlog.get_logger()
@@ -121,6 +121,7 @@ class Catalog:
             for found in map(quote, self.queries(profile))
             for offer in found.offers
             if matches(profile.infra, offer.provider, offer.region, offer.zone)
+            and self._is_trusted(profile, offer.provider, offer.region, offer.zone)
             and not found.objection(profile, offer)
         ]
 
@@ -129,17 +130,35 @@ class Catalog:
             Query(provider, region, profile.needs)
             for provider, region in self._clouds.regions()
             if matches(profile.infra, provider, region)
-            and not self._access.why_unreachable(provider)
+            and self._is_trusted(profile, provider, region)
+            and not self._why_unfit(profile, provider)
         ]
+
+    def _is_trusted(self, profile: Profile, *place: str) -> bool:
+        """A wildcard does not name a provider."""
+        if not self._clouds.providers[place[0]].traits.is_untrusted:
+            return True
+        naming = tuple(e for e in profile.infra if e.lower().partition("/")[0] == place[0])
+        return bool(naming) and matches(naming, *place)
+
+    def _why_unfit(self, profile: Profile, name: str) -> str | None:
+        provider = self._clouds.providers[name]
+        traits = provider.traits
+        if profile.max_nodes > 1 and not traits.has_gangs:
+            return "its machines cannot reach each other, so it runs no gangs"
+        if profile.container_image and traits.starts_as_command and not traits.runs_image:
+            return "it runs no containers; remove `container`, or start the image in `run`"
+        return self._access.why_unreachable(provider)
 
     def left_out(self, profile: Profile) -> dict[str, str]:
         """The places that the job allows and cannot use, each with the reason."""
-        reasons = {
-            provider: reason
-            for provider in self._clouds.providers
-            if matches(profile.infra, provider)
-            and (reason := self._access.why_unreachable(provider))
-        }
+        reasons = {}
+        for name in (each for each in self._clouds.providers if matches(profile.infra, each)):
+            if self._is_trusted(profile, name):
+                if reason := self._why_unfit(profile, name):
+                    reasons[name] = reason
+            elif not self.offers(profile):  # or every submit would warn of it
+                reasons[name] = "its hosts can read their machines, so resources.infra must name it"
         for query in self.queries(profile):
             quote = self._quote(query)
             if quote.error and not quote.offers:
@@ -214,7 +233,7 @@ class Catalog:
         }
         quote = Quote(
             offers=tuple(self._convert(*each) for each in pools.items()),
-            refresh_at=self._clock() + FRESH_S,
+            refresh_at=self._clock() + self._clouds.providers[query.provider].offers_last_s,
             needs_image=frozenset(pool for pool, offer in pools.items() if offer.needs_image),
             reserved={pool: o.reservation for pool, o in pools.items() if o.reservation},
         )

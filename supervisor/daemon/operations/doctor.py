@@ -30,13 +30,14 @@ def examine(config: Config, home: Path) -> Iterator[Check]:
         deployment.prepare_home(home)
     yield from _bucket(access, config.name)
     for name, settings in config.providers.configured().items():
-        if reason := access.why_unreachable(name):
-            cause, _, fix = reason.partition("; ")
-            yield _failed(f"{name} bucket access", f"{name} is left out: {cause}", fix)
-        elif name in access.worker_options:
-            yield _worker_credentials(access, name)
         try:
-            yield from masked(open_provider(name, settings, config.name), masker).checks()
+            provider = masked(open_provider(name, settings, config.name), masker)
+            if reason := access.why_unreachable(provider):
+                cause, _, fix = reason.partition("; ")
+                yield _failed(f"{name} bucket access", f"{name} is left out: {cause}", fix)
+            elif name in access.worker_options:
+                yield _worker_credentials(access, name)
+            yield from provider.checks()
         except ProviderError as error:
             yield _failed(name, str(error), f"Correct providers.{name} in the configuration.")
     try:

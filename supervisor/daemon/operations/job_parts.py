@@ -89,6 +89,7 @@ def profile_of(file: JobFile) -> Profile:
         infra=resources.infra,
         disk_gb=resources.disk_size,
         image_id=resources.image_id,
+        container_image=file.container.image if file.container else None,
         min_nodes=file.num_nodes.min,
         max_nodes=file.num_nodes.max,
         keep=file.checkpoint.keep,

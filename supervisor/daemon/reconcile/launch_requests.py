@@ -42,11 +42,23 @@ def order_of(
         pool=pool_of(offer),
         market=market,
         boot_script="",
+        price=offer.price(market),
         disk_gb=profile.disk_gb,
         image_id=profile.image_id,
+        container_image=profile.container_image,
         gang=profile.max_nodes > 1,
         reservation=profile.needs.reservation,
     )
+
+
+def start_of(traits: base.Traits, guest: base.Guest) -> dict[str, Any]:
+    """The fields of `Boot` that say how the agent is started."""
+    return {
+        "starts_as_command": traits.starts_as_command,
+        "in_image": traits.runs_image,
+        "shares_host": traits.starts_as_command and (guest.shares_host or not traits.runs_image),
+        "may_have_twin": not traits.has_launch_tokens,
+    }
 
 
 @dataclass(frozen=True)
@@ -102,9 +114,13 @@ class RequestBuilder:
             disk_gb=profile.disk_gb,
             gateway_key=self._public_keys[0],
             ticket_key=self._public_keys[1],
+            notice_s=offer.notice_s if provider.traits.starts_as_command else 0,
+            **start_of(provider.traits, guest),
         )
         index = INDEX_PLACEHOLDER if self.package_index else None
-        script = boot.boot_script(boot_data, self.bundle_sha256, base.KEY_PLACEHOLDER, index)
+        script = boot.boot_script(
+            boot_data, self.bundle_sha256, base.KEY_PLACEHOLDER, index, guest.scratch
+        )
         return provider.plan(replace(order, boot_script=script))
 
     def with_package_index(self, part: Any) -> Any:

@@ -43,6 +43,7 @@ class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     infra: tuple[str, ...] = ()
     disk_gb: int | None = None
     image_id: str | None = None
+    container_image: str | None = None
     min_nodes: int = 1
     max_nodes: int = 1
     keep: int = 3

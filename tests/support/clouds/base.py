@@ -26,9 +26,15 @@ FAULTS = frozenset(
 
 class CloudHarness(ABC):
     name: str  # the provider's
-    pool = None  # a Pool sold both ways, with room for any number until `set_capacity`
+    pool = None  # a Pool sold in `markets`, with room for any number until `set_capacity`
     needs = None  # Needs that `pool` meets
     faults = FAULTS  # those that this cloud can have
+    # What `Provider.traits` does not say:
+    markets = ("spot", "on-demand")
+    is_free = False  # both prices are 0
+    queues = False  # a launch may be "queued" at first, and in a full pool stays so
+    gives_notice = True
+    removes_itself = True  # or it is "stopped" when its script ends, until it is terminated
 
     def __init__(self, folder, run_guests=False):
         """With `run_guests`, each machine runs its boot data in a GuestMachine."""
@@ -54,7 +60,7 @@ class CloudHarness(ABC):
 
     @abstractmethod
     def set_capacity(self, pool, capacity):
-        """Refuse spot launches while the pool has this many machines."""
+        """Refuse spot launches, or queue them, while the pool has this many machines."""
 
     @abstractmethod
     def set_fault(self, fault):
@@ -62,7 +68,7 @@ class CloudHarness(ABC):
 
     @abstractmethod
     def give_notice(self, instance):
-        """Announce an eviction on the machine's metadata service."""
+        """Announce an eviction on the machine's metadata service, or by SIGTERM to a command."""
 
     @abstractmethod
     def kill(self, instance):
