@@ -1,0 +1,1 @@
+"""Slurm, through its own commands and as an ordinary user."""
