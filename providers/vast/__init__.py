@@ -1,0 +1,1 @@
+"""Vast.ai: containers on other people's hosts, rented by bid or on demand."""
