@@ -19,6 +19,7 @@ from_conda() {
   ln -sf "$(find "$tools/$program" -path "*/$pattern" -type f | head -n 1)" "$tools/bin/$program"
 }
 from_conda docker-compose docker-compose bin/docker-compose
+from_conda minio minio-server bin/minio
 from_conda tofu opentofu bin/tofu
 from_conda terraform-provider-google terraform-provider-google=7.33 'terraform-provider-google_v*'
 from_conda terraform-provider-azurerm terraform-provider-azurerm=4.74 'terraform-provider-azurerm_v*'

@@ -41,12 +41,18 @@ Parameters:
     Description: Whether that machine opens port 8471 to all, for `supervisorctl ssh`. See docs/shell.md.
     AllowedValues: ["true", "false"]
     Default: "false"
+  UntrustedHosts:
+    Type: String
+    Description: Whether to make the role for machines on Vast.ai. See docs/untrusted-hosts.md.
+    AllowedValues: ["true", "false"]
+    Default: "false"
 
 Conditions:
   IsFirstRegion: !Equals [!Ref FirstRegion, "true"]
   HasControllerBucket: !And [!Condition IsFirstRegion, !Not [!Equals [!Ref ControllerBucket, ""]]]
   HasController: !And [!Condition HasControllerBucket, !Not [!Equals [!Ref ControllerType, none]]]
   HasGateway: !And [!Condition HasController, !Equals [!Ref OpenGateway, "true"]]
+  HasUntrustedHosts: !And [!Condition IsFirstRegion, !Equals [!Ref UntrustedHosts, "true"]]
   HasJobPolicy: !Not [!Equals [!Ref JobPolicyArn, ""]]
   HasZone6: !Equals [!Ref Zones, "6"]
   HasZone5: !Or [!Equals [!Ref Zones, "5"], !Condition HasZone6]
@@ -117,6 +123,41 @@ Resources:
     Properties:
       InstanceProfileName: !Sub spot-supervisor-${Deployment}-worker
       Roles: [!Ref WorkerRole]
+
+  # The most that any such machine may do. The daemon narrows each session to one job and machine.
+  UntrustedHostRole:
+    Type: AWS::IAM::Role
+    Condition: HasUntrustedHosts
+    Properties:
+      RoleName: !Sub spot-supervisor-${Deployment}-hosts
+      MaxSessionDuration: 43200
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Principal: {AWS: !Sub "arn:${AWS::Partition}:iam::${AWS::AccountId}:root"}
+            Action: sts:AssumeRole
+      ManagedPolicyArns: !If [HasJobPolicy, [!Ref JobPolicyArn], !Ref AWS::NoValue]
+      Policies:
+        - PolicyName: bucket
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Sid: Read
+                Effect: Allow
+                Action: [s3:ListBucket, s3:GetObject]
+                Resource: [!GetAtt Bucket.Arn, !Sub "${Bucket.Arn}/*"]
+              - Sid: WriteReportsAndResults
+                Effect: Allow
+                Action: [s3:PutObject, s3:DeleteObject, s3:AbortMultipartUpload]
+                Resource:
+                  - !Sub "${Bucket.Arn}/heartbeats/*"
+                  - !Sub "${Bucket.Arn}/inbox/*"
+                  - !Sub "${Bucket.Arn}/jobs/*/checkpoints/*"
+                  - !Sub "${Bucket.Arn}/jobs/*/logs/*"
+                  - !Sub "${Bucket.Arn}/jobs/*/metrics/*"
+                  - !Sub "${Bucket.Arn}/jobs/*/visits/*/runs/*"
+                  - !Sub "${Bucket.Arn}/jobs/doctor/*"  # for `doctor --launch`
 
   ControllerPolicy:
     Type: AWS::IAM::ManagedPolicy
@@ -232,6 +273,10 @@ Resources:
             Resource: !GetAtt WorkerRole.Arn
             Condition:
               StringEquals: {"iam:PassedToService": ec2.amazonaws.com}
+          - Sid: GiveUntrustedHostsSessions
+            Effect: Allow
+            Action: sts:AssumeRole
+            Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/spot-supervisor-${Deployment}-hosts
           - Sid: FirstSpotLaunchOfTheAccount
             Effect: Allow
             Action: iam:CreateServiceLinkedRole
@@ -585,6 +630,10 @@ Outputs:
     Condition: IsFirstRegion
     Description: Attach this to whoever runs the daemon outside EC2.
     Value: !Ref ControllerPolicy
+  UntrustedHostRoleArn:
+    Condition: HasUntrustedHosts
+    Description: For untrusted_hosts.role_arn in config.yaml.
+    Value: !GetAtt UntrustedHostRole.Arn
   ControllerInstanceProfile:
     Condition: IsFirstRegion
     Description: Give this to the instance that runs the daemon in EC2.

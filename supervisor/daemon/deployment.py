@@ -72,7 +72,7 @@ def bucket_access(config: Config, home: Path) -> BucketAccess:
     options = with_environment(url, config.bucket_options, os.environ)
     if url.startswith("s3://") and "region" not in options:
         options |= _region_of_aws_profile()
-    return BucketAccess(url, options, workers)
+    return BucketAccess(url, options, workers, config.untrusted_hosts, bool(config.package_index))
 
 
 def _region_of_aws_profile() -> dict[str, str]:

@@ -27,7 +27,7 @@ from supervisor.daemon.state.rebuild import (
     restore_missing,
 )
 from supervisor.daemon.state.records import REVISIONS_STAY_S
-from supervisor.daemon.upkeep import archives
+from supervisor.daemon.upkeep import archives, renewals
 from supervisor.daemon.upkeep.admissions import fold_admissions
 from supervisor.daemon.upkeep.janitor import Janitor
 from supervisor.daemon.upkeep.retirement import retire_old_jobs
@@ -85,6 +85,7 @@ class Leader:
         context = self._context
         heartbeats, events = HeartbeatSource(context, self.health), CloudEvents(context)
         old_daemons = other_releases.OldDaemons(context.bucket, self._conditions)
+        renewer = renewals.Renewals(context)
         keep_s = context.config.timing.keep_history.total_seconds()
         inbox_s = INBOX_EVERY_S if context.access.cloud else INBOX_ON_DISK_EVERY_S
         return [
@@ -105,6 +106,7 @@ class Leader:
             Duty("pager", 0.25, self._page),
             Duty("acknowledgements", 2, self._pager.collect_acknowledgements),
             Duty("notices", 0.5, self._notice_endings),
+            *([Duty("renewals", renewals.LOOK_EVERY_S, renewer.tick)] if renewer.providers else []),
             *(Duty(f"listing {s.place}", s.interval_s, s.tick) for s in self._listings),
             *(
                 Duty(f"events {name}/{region}", 0.1, partial(events.poll, name, region))

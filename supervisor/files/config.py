@@ -179,6 +179,32 @@ class GatewaySection(Section):
         return (host if self.listen or is_loopback else ""), port
 
 
+class UntrustedHostsSection(Section):
+    """For providers whose hosts can read the machines on them."""
+
+    role_arn: (
+        Annotated[str, shaped(r"arn:[\w-]+:[!-~]{12,2000}", "an ARN, as arn:aws:iam::ID:role/NAME")]
+        | None
+    ) = None
+    sts_endpoint: Annotated[str, shaped(r"https?://[^/\s]+/?", "an https:// URL")] | None = None
+    credential_life: PositiveDuration = timedelta(hours=1)
+    renew_every: PositiveDuration | None = None
+    package_index: WebUrl | None = None
+    allow_secrets: bool = False
+    allow_broad_access: bool = False
+
+    @model_validator(mode="after")
+    def _check_times(self) -> Self:
+        if not timedelta(minutes=15) <= self.credential_life <= timedelta(hours=12):
+            raise Conflict(("credential_life",), "should be from 15m to 12h, as AssumeRole allows")
+        if self.renewal_interval() > self.credential_life / 2:
+            raise Conflict(("renew_every",), "should be at most half of credential_life")
+        return self
+
+    def renewal_interval(self) -> timedelta:
+        return self.renew_every or self.credential_life / 6
+
+
 class Config(Section):
     # The strictest rules for a tag's value are those of GCP's labels.
     name: Annotated[
@@ -187,6 +213,7 @@ class Config(Section):
     bucket: Annotated[str, text(4096), AfterValidator(_bucket)] | None = None
     bucket_options: Options = Field(default={}, repr=False)
     worker_bucket_options: dict[ProviderName, Options] = Field(default={}, repr=False)
+    untrusted_hosts: UntrustedHostsSection = UntrustedHostsSection()
     redis: (
         Annotated[
             SecretStr,

@@ -7,7 +7,7 @@ import asyncssh
 
 from supervisor.gateway.tunnels import Unreachable
 from workers.storage import tickets
-from workers.storage.sealing import derive_job_key
+from workers.storage.sealing import derive_job_key, machine_key
 from workers.storage.tickets import Machine
 from workers.storage.tunnels import LOOPBACK, SSH_OPTIONS, USER, Reader, Writer
 
@@ -32,7 +32,8 @@ async def _opened(opening: Awaitable[tuple[Reader, Writer]]) -> tuple[Reader, Wr
 
 async def accept(line: socket.socket, machine: Machine, secrets_key: str) -> SshTunnel:
     """Raises Unreachable unless the caller holds that machine's key."""
-    expected = tickets.instance_key(derive_job_key(secrets_key, machine.job), machine.instance)
+    own_key = machine_key(derive_job_key(secrets_key, machine.job), machine.instance)
+    expected = tickets.instance_key(own_key, machine.instance)
     try:
         connection = await asyncssh.run_client(
             line,

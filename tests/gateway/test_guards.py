@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 from supervisor.gateway import server
 from supervisor.gateway.tunnels import Unreachable
 from tests.support.agents import Rig
-from tests.support.visitors import PINNED, RunningGateway, announce, mailbox
+from tests.support.visitors import PINNED, RunningGateway, announce, mailbox, own_key
 from tests.support.waiting import wait_for
 from workers.storage import tickets, visits
 from workers.storage.sealing import derive_job_key
@@ -153,7 +153,7 @@ def test_only_a_fresh_order_for_this_machine_runs_and_only_once(pair):
     expect_refusal("orders/stale has expired")
     genuine.with_name("renamed").write_bytes(genuine.read_bytes())
     expect_refusal("orders/renamed' is not sealed")
-    elsewhere = visits.Mailbox(rig.bucket, Machine(rig.job, "i-9"), rig.job_key)
+    elsewhere = visits.Mailbox(rig.bucket, Machine(rig.job, "i-9"), own_key(rig, machine))
     order("moved", elsewhere).rename(genuine.with_name("moved"))
     expect_refusal("orders/moved' is not sealed")
     machine.kill()

@@ -3,6 +3,7 @@
 The policies are judged by a small evaluator of our own, not by IAM.
 """
 
+import json
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import yaml
 
 from providers.base import DEPLOYMENT_TAG, Needs, Pool
+from supervisor.daemon.fleet.session_policy import session_policy
 from supervisor.files.config import load_config
 from tests.support.clouds.aws import WORKER_ACCESS_KEY, Harness
 from tests.support.clouds.aws_api import ACCOUNT
@@ -44,6 +46,7 @@ STACK = yaml.load(TEMPLATE.read_text(), Loader)
 RESOURCES = STACK["Resources"]
 CONTROLLER = RESOURCES["ControllerPolicy"]["Properties"]["PolicyDocument"]["Statement"]
 WORKER = RESOURCES["WorkerRole"]["Properties"]["Policies"][0]["PolicyDocument"]["Statement"]
+HOST_ROLE = RESOURCES["UntrustedHostRole"]["Properties"]
 KEY = f"arn:aws:kms:us-east-1:{ACCOUNT}:key/default-for-ebs"
 
 
@@ -123,6 +126,7 @@ def test_the_controller_policy_allows_every_call_we_make_and_names_no_other(tmp_
         launch(provider, pool, "reserved", market="on-demand", reservation="ours")
         provider.sweep(pool.region)
         needs = [need for call in cloud.api.calls for need in call_needs(call, cloud.api)]
+    needs.append(("sts:AssumeRole", f"arn:aws:iam::{ACCOUNT}:role/{HOST_ROLE['RoleName']}", {}))
 
     assert [need for need in needs if not allowed(CONTROLLER, *need)] == []
     granted = {action for statement in CONTROLLER for action in listed(statement["Action"])}
@@ -199,6 +203,17 @@ def test_neither_identity_may_touch_what_is_not_its_own():
     assert not allowed(CONTROLLER, "kms:Decrypt", KEY, {"kms:ViaService": "s3.x.amazonaws.com"})
     assert not allowed(WORKER, "s3:PutObject", f"{BUCKET}/agents/0.zip")
     assert not allowed(WORKER, "s3:GetObject", "arn:aws:s3:::another-bucket/key")
+
+
+@pytest.mark.parametrize("prefix", ["", "/jobs/doctor/trial"])
+def test_the_role_for_untrusted_hosts_allows_all_that_a_session_asks_for(prefix):
+    role = HOST_ROLE["Policies"][0]["PolicyDocument"]["Statement"]
+    task = protocol.Task(job=JOB, run="", workdir_archive="a" * 64)
+    session = json.loads(session_policy(f"s3://the-bucket{prefix}", task, "m-1"))["Statement"]
+    needs = [(a, r) for each in session for a in listed(each["Action"]) for r in each["Resource"]]
+
+    assert [need for need in needs if not allowed(role, *need)] == []
+    assert not allowed(role, "s3:PutObject", f"{BUCKET}/{protocol.task_key(JOB)}")
 
 
 def test_the_nodes_are_open_to_each_other_and_to_nobody_else():

@@ -19,6 +19,7 @@ from supervisor.cli.commands.visit import openssh
 from supervisor.gateway.server import Gateway, open_listener
 from tests.support.waiting import wait_for
 from workers.storage import tickets, visits
+from workers.storage.sealing import machine_key
 from workers.storage.tickets import Machine
 
 SECRETS_KEY = "secrets-key"  # the Rig's
@@ -165,7 +166,7 @@ class RunningGateway:
 
     def ssh_options(self, rig, machine, key=None):
         """For stock ssh or sftp, to the host `machine`."""
-        host_key = tickets.instance_key(rig.job_key, machine.instance).public
+        host_key = tickets.instance_key(own_key(rig, machine), machine.instance).public
         (self.folder / "known_hosts").write_text(f"machine {host_key}\n")
         proxy = (
             f"exec 3<>/dev/tcp/127.0.0.1/{self.port}; echo visit {self.ticket(rig, machine)} >&3;"
@@ -184,8 +185,12 @@ class RunningGateway:
         return subprocess.run(command, input="", capture_output=True, text=True, timeout=120)
 
 
+def own_key(rig, machine):
+    return machine_key(rig.job_key, machine.instance)
+
+
 def mailbox(rig, machine):
-    return visits.Mailbox(rig.bucket, Machine(rig.job, machine.instance), rig.job_key)
+    return visits.Mailbox(rig.bucket, Machine(rig.job, machine.instance), own_key(rig, machine))
 
 
 def announce(rig, machine, lasts_s=600):

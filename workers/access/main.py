@@ -31,7 +31,7 @@ class Access:
     def __init__(self, setup: Setup, briefing: Briefing) -> None:
         self._reception = reception = Reception(setup, briefing)
         bucket = Bucket(setup.boot.bucket_url, setup.bucket_options)
-        self._mailbox = visits.Mailbox(bucket, reception.machine, setup.job_key)
+        self._mailbox = visits.Mailbox(bucket, reception.machine, setup.machine_key)
         self._orders = Orders(reception, self._mailbox)
         self._dialler: Dialler | None = None
         self._news = asyncio.Event()

@@ -64,7 +64,7 @@ def _refusal(reason: str) -> asyncssh.ChannelOpenError:
 class Dialler:
     def __init__(self, reception: Reception) -> None:
         self._reception = reception
-        key = tickets.instance_key(reception.setup.job_key, reception.machine.instance)
+        key = tickets.instance_key(reception.setup.machine_key, reception.machine.instance)
         self._host_key = asyncssh.import_private_key(key.private)
         self._endpoints: dict[str, list[Endpoint]] = {}  # by address
         self._resolving: set[str] = set()

@@ -45,6 +45,7 @@ class Cache:
         self._generation = 0  # that it found, and replaces if it cannot use it
         self._fetched: restoring.Fetched | None = None
         self._is_avoided = False
+        self._may_write = not job.boot.is_untrusted  # other machines would run what it stored
         self.is_placed = False
 
     @property
@@ -109,7 +110,7 @@ class Cache:
     def suspect(self) -> bool:
         """Has the next machine set up without it. Returns whether that is arranged."""
         with suppress(BucketError):
-            if self._store:
+            if self._store and self._may_write:
                 self._store.suspect(self._generation)
                 return True
         return False
@@ -117,7 +118,7 @@ class Cache:
     def trust(self) -> None:
         """After `setup` has failed on a machine that the cache never touched."""
         with suppress(BucketError):
-            if self._store and self._is_avoided:
+            if self._store and self._is_avoided and self._may_write:
                 self._store.trust(self._generation)
 
     def give_up(self, reason: str) -> None:
@@ -130,7 +131,7 @@ class Cache:
     def keep(self, stopped: Callable[[], bool]) -> None:
         """After `setup`, and before the job can change anything. It uploads in the background."""
         self._clear_scratch()
-        if self.is_placed or self._store is None:
+        if self.is_placed or self._store is None or not self._may_write:
             return
         mounts = [Path(os.path.realpath(mount)) for mount in self._mounts]
         folders = {number: each for number, each in self._folders.items() if self._is_ours(each)}

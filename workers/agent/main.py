@@ -16,6 +16,7 @@ from typing import NoReturn
 import tenacity
 from msgspec.structs import replace
 
+from workers.agent import renewing
 from workers.agent.attempt import Attempt
 from workers.agent.fetching import SetupFailed
 from workers.agent.fitness import Fitness
@@ -30,9 +31,9 @@ from workers.agent.watch import Watch
 from workers.clouds.base import Cloud, own_cloud
 from workers.machine.host import Unfit
 from workers.storage import protocol
-from workers.storage.bucket import Bucket, BucketError
+from workers.storage.bucket import CREDENTIALS_FILE, Bucket, BucketError
 from workers.storage.protocol import Assignment, Boot, Exit, Task
-from workers.storage.sealing import unseal
+from workers.storage.sealing import machine_key
 
 OVERSTAY_S = 30  # past its notice, after which a machine that is still here removes itself
 LAST_REPORT_LIMIT_S = 10  # for a report that nobody is waiting for
@@ -61,9 +62,7 @@ class Agent:
         self._boot = boot
         self._job_key = job_key
         self._cloud = cloud
-        self._bucket_options = boot.bucket_options | (
-            unseal(boot.sealed_bucket_options, job_key) if boot.sealed_bucket_options else {}
-        )
+        self._bucket_options = renewing.bucket_options(boot, job_key, root)
         self._bucket = Bucket(boot.bucket_url, self._bucket_options)
         if boot.may_have_twin and not is_first(self._bucket, boot.instance, root):
             raise _Twin
@@ -77,6 +76,10 @@ class Agent:
 
     def run(self) -> None:
         self._watch.start()
+        if self._boot.credentials_expire:
+            path = Path(self._bucket_options[CREDENTIALS_FILE])
+            parts = self._bucket, path, self._watch, self._reporter
+            renewing.Renewer(self._boot, self._job_key, *parts).start()
         try:
             self._serve()
         except SetupFailed as error:
@@ -106,7 +109,9 @@ class Agent:
         job = self._job = self._load_job()
         if self._reporter.is_restart:
             self._watch.call(job.runner.kill_leftovers, self._check)
-        visitors = self._visitors = Visitors(job, self._job_key, self._bucket_options, self._watch)
+        boot, key = self._boot, self._job_key
+        own_key = key if boot.is_untrusted else machine_key(key, boot.instance)
+        visitors = self._visitors = Visitors(job, own_key, self._bucket_options, self._watch)
         if self._reporter.report.ready_at is None:
             if self._reporter.report.kept_until:  # after a reboot, which `setup` would not undo
                 raise _Leave(FAILED)
@@ -143,13 +148,13 @@ class Agent:
     def _load_job(self) -> Job:
         key = protocol.task_key(self._boot.job, self._boot.version)
 
-        def read() -> bytes:
+        def read() -> Task:
             if (data := self._bucket.get(key, protocol.MAX_RECORD_BYTES)) is None:
                 raise BucketError(f"{key} is not in the bucket")
-            return data
+            return renewing.with_own_secrets(protocol.decode(data, Task), self._boot, self._bucket)
 
         try:
-            task = protocol.decode(self._watch.retry(read, self._check), Task)
+            task = self._watch.retry(read, self._check)
         except protocol.BadRecord as error:
             raise SetupFailed(f"cannot read {key}: {error}") from error
         if self._boot.in_image and task.container:

@@ -27,7 +27,7 @@ class Venue(Struct, frozen=True, kw_only=True):
 
 class Setup(Struct, frozen=True, kw_only=True):
     boot: Boot
-    job_key: str
+    machine_key: str
     bucket_options: dict[str, str]
     own_folder: str  # lasts as long as the machine
     shared_folder: str  # a container sees it too

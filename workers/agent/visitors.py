@@ -27,13 +27,13 @@ log = logging.getLogger(__name__)
 
 class Visitors:
     def __init__(
-        self, job: Job, job_key: str, bucket_options: dict[str, str], watch: Watch
+        self, job: Job, machine_key: str, bucket_options: dict[str, str], watch: Watch
     ) -> None:
         self._job = job
         self._watch = watch
         self._setup = Setup(
             boot=job.boot,
-            job_key=job_key,
+            machine_key=machine_key,
             bucket_options=bucket_options,
             own_folder=str(job.workspace.root / "visits"),
             shared_folder=str(job.workspace.shared / "visits"),

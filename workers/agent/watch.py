@@ -171,13 +171,13 @@ class Watch:
             return
         if self._boot.starts_as_command:
             deadline = self.shutdown_deadline
-            self._hear_notice(Notice(kind="eviction", seen_at=time.time(), deadline=deadline))
+            self.hear_notice(Notice(kind="eviction", seen_at=time.time(), deadline=deadline))
         elif self._is_rebooting():
             self._reporter.update(rebooting=True)
         else:
             self._reporter.update(leaving="the machine is shutting down", shutting_down=True)
 
-    def _hear_notice(self, notice: Notice) -> None:
+    def hear_notice(self, notice: Notice) -> None:
         with self._notice_lock:
             known = self._reporter.report.notice
             # A deadline reckoned from the time of asking drifts, so only a real advance is news.
@@ -191,7 +191,7 @@ class Watch:
         while True:
             with complaint:
                 if notice := self._cloud.notice():
-                    self._hear_notice(notice)
+                    self.hear_notice(notice)
             time.sleep(self._cloud.poll_s)
 
     def _poll_control(self) -> None:
@@ -214,7 +214,7 @@ class Watch:
             return
         # The drill first, so that an attempt named beside it is never taken up.
         if (dies_at := control.drills.get(self._boot.instance)) is not None:
-            self._hear_notice(Notice(kind="eviction", seen_at=time.time(), deadline=dies_at))
+            self.hear_notice(Notice(kind="eviction", seen_at=time.time(), deadline=dies_at))
         self.control = control
         self.on_control()
         self.ring()

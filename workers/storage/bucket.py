@@ -1,6 +1,7 @@
 """One interface to S3, GCS, Azure Blob and folders on disk."""
 
 import html
+import json
 import math
 import os
 import re
@@ -9,7 +10,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -20,7 +21,10 @@ from obstore.store import from_url
 
 if TYPE_CHECKING:
     from obstore import PutMode
-    from obstore.store import ObjectStore, RetryConfig
+    from obstore.store import ObjectStore, RetryConfig, S3Credential
+
+# An option of our own: a file of S3 credentials that may be replaced while the bucket is open.
+CREDENTIALS_FILE = "credentials_file"
 
 # Short, because callers have their own ways of waiting out a long failure.
 _RETRY: "RetryConfig" = {"max_retries": 3, "retry_timeout": timedelta(seconds=20)}
@@ -197,9 +201,21 @@ def _outlast_contention(change: Callable[[], object]) -> None:
         raise OSError(str(gave_up.last_attempt.exception())) from gave_up
 
 
+def _read_credentials(path: str) -> "S3Credential":
+    stored = json.loads(Path(path).read_bytes())
+    return {
+        "access_key_id": stored["access_key_id"],
+        "secret_access_key": stored["secret_access_key"],
+        "token": stored["session_token"],
+        "expires_at": datetime.now(UTC) + timedelta(seconds=1),  # so that obstore asks again
+    }
+
+
 class _Cloud:
     def __init__(self, url: str, options: Mapping[str, str], credential_provider: object) -> None:
         config = dict(options)
+        if path := config.pop(CREDENTIALS_FILE, None):
+            credential_provider = partial(_read_credentials, path)
         if not url.startswith("s3://"):
             config.pop("region", None)  # only S3 must be told; for the others it prices transfers
         plain_http = config.get("endpoint", config.get("base_url", "")).startswith("http://")

@@ -92,6 +92,8 @@ class Boot(Record, frozen=True, kw_only=True):
     bucket_url: str
     bucket_options: dict[str, str] = {}
     sealed_bucket_options: str | None = None  # credentials for a bucket in another cloud
+    is_untrusted: bool = False  # its key is then the machine's own, and not the job's
+    credentials_expire: bool = False  # and the controller renews them
     cloud: str
     metadata_url: str
     cloud_settings: dict[str, str] = {}

@@ -17,6 +17,11 @@ def derive_job_key(secrets_key: str, job: str) -> str:
     return derive(secrets_key, f"job-key/{job}")
 
 
+def machine_key(job_key: str, instance: str) -> str:
+    """One machine's own. An untrusted host gets only this, and learns nothing of the others'."""
+    return derive(job_key, f"machine-key/{instance}")
+
+
 def seal(values: dict[str, str], job_key: str) -> str:
     return Fernet(job_key).encrypt(msgspec.json.encode(values)).decode()
 

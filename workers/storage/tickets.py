@@ -1,7 +1,7 @@
 """The keys of the gateway and the machines, and the tickets that admit a visitor.
 
 Every key is derived from `secrets_key`, so daemons and gateways agree on them with no shared state.
-A machine gets the public halves in its boot data, and derives its own key from its job's.
+A machine gets the public halves in its boot data, and derives its own key from `machine_key`.
 """
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
@@ -42,8 +42,8 @@ def ticket_key(secrets_key: str) -> Key:
     return Key(secrets_key, "ticket-key")
 
 
-def instance_key(job_key: str, instance: str) -> Key:
-    return Key(job_key, f"instance-key/{instance}")
+def instance_key(machine_key: str, instance: str) -> Key:
+    return Key(machine_key, f"instance-key/{instance}")
 
 
 class Machine(NamedTuple):

@@ -1,7 +1,7 @@
 """What the API and a machine say through the bucket about visits.
 
-Any job can write there, so each object is sealed under a key derived from the job's key, the
-instance and the object's own name. A copy under another name, or for another machine, does not
+Any job can write there, so each object is sealed under a key derived from the machine's own
+key and the object's name. A copy under another name, or for another machine, does not
 open. The agent refuses a repeat under the same name.
 
     jobs/JOB/visits/INSTANCE/
@@ -75,9 +75,9 @@ def output_name(run: str, number: int) -> str:
 class Mailbox:
     """One machine's. Every method may raise BucketError."""
 
-    def __init__(self, bucket: Bucket, machine: Machine, job_key: str) -> None:
+    def __init__(self, bucket: Bucket, machine: Machine, machine_key: str) -> None:
         self._bucket = bucket
-        self._job_key = job_key
+        self._machine_key = machine_key
         self.prefix = f"{protocol.job_prefix(machine.job)}visits/{machine.instance}/"
 
     def put(self, name: str, record: Record) -> None:
@@ -89,7 +89,9 @@ class Mailbox:
             data = self._bucket.get(self.prefix + name, protocol.MAX_RECORD_BYTES)
             return None if data is None else protocol.decode(self._seal(name).decrypt(data), kind)
         except (InvalidToken, TooLarge):
-            raise BadRecord(f"{self.prefix + name!r} is not sealed with the job's key") from None
+            raise BadRecord(
+                f"{self.prefix + name!r} is not sealed with the machine's key"
+            ) from None
 
     def names(self, prefix: str) -> list[str]:
         entries = self._bucket.list(self.prefix + prefix)
@@ -99,4 +101,4 @@ class Mailbox:
         self._bucket.delete(self.prefix + name for name in names)
 
     def _seal(self, name: str) -> Fernet:
-        return Fernet(derive(self._job_key, self.prefix + name))
+        return Fernet(derive(self._machine_key, self.prefix + name))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from providers.base import Offer, Provider
+from supervisor.files.config import UntrustedHostsSection
 
 _HOME_CLOUD = {"s3": "aws", "gs": "gcp", "az": "azure"}
 # Options that say where a bucket is and how to write to it. Any other may be a credential.
@@ -68,6 +69,8 @@ class BucketAccess:
     url: str
     options: Mapping[str, str] = field(default_factory=dict, repr=False)
     worker_options: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
+    untrusted_hosts: UntrustedHostsSection = field(default_factory=UntrustedHostsSection)
+    has_package_index: bool = False  # which is one more thing that machines need a way into
 
     @property
     def cloud(self) -> str | None:
@@ -76,6 +79,10 @@ class BucketAccess:
     @property
     def credentials(self) -> dict[str, str]:
         return {name: value for name, value in self.options.items() if name not in _PUBLIC}
+
+    @property
+    def public_options(self) -> dict[str, str]:
+        return {name: value for name, value in self.options.items() if name in _PUBLIC}
 
     def secret_values(self) -> list[str]:
         """The daemon's own credentials, and those for workers."""
@@ -97,9 +104,8 @@ class BucketAccess:
 
     def for_workers(self, provider: str) -> tuple[dict[str, str], dict[str, str]]:
         """Plain options, and those to seal. The daemon's own credentials never leave its host."""
-        plain = {name: value for name, value in self.options.items() if name in _PUBLIC}
         own = self.credentials if provider == "local" else {}
-        return plain, dict(self.worker_options.get(provider, own))
+        return self.public_options, dict(self.worker_options.get(provider, own))
 
     def egress_per_gb(self, offer: Offer) -> tuple[float, float]:
         """Estimates: from the pool to the bucket, and back."""

@@ -14,6 +14,7 @@ from supervisor.core.machines.pools import PoolOffer
 from supervisor.daemon.batches import Mapper
 from supervisor.daemon.fleet.bucket_access import BucketAccess
 from supervisor.daemon.fleet.clouds import Clouds
+from supervisor.daemon.fleet.untrusted import UntrustedHosts
 from supervisor.daemon.state.records import Profile
 from workers.storage import protocol
 from workers.storage.bucket import Bucket, BucketError
@@ -83,6 +84,7 @@ class Catalog:
         self._clouds = clouds
         self._bucket = bucket
         self._access = access
+        self._untrusted_hosts = UntrustedHosts(access)
         self._clock = clock
         self._quotes: dict[Query, Quote] = {}
         self._missed: set[Query] = set()  # a decision has gone without these
@@ -148,6 +150,8 @@ class Catalog:
             return "its machines cannot reach each other, so it runs no gangs"
         if profile.container_image and traits.starts_as_command and not traits.runs_image:
             return "it runs no containers; remove `container`, or start the image in `run`"
+        if traits.is_untrusted:
+            return self._untrusted_hosts.objection(provider, profile.key_check is not None)
         return self._access.why_unreachable(provider)
 
     def left_out(self, profile: Profile) -> dict[str, str]:

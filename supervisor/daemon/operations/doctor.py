@@ -2,19 +2,21 @@
 
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from redis import RedisError
 
 from providers.base import Check, ProviderError
+from providers.checks import run_check
 from providers.registry import open_provider
 from supervisor.alerts.targets import check_targets, open_targets
 from supervisor.daemon import deployment
 from supervisor.daemon.errors import StartupError
 from supervisor.daemon.fleet.bucket_access import BucketAccess
 from supervisor.daemon.fleet.masking import masked, masker_for
+from supervisor.daemon.fleet.untrusted import UntrustedHosts
 from supervisor.daemon.state.redis_server import connector, server_program
 from supervisor.files.config import Config
 from workers.storage import protocol
@@ -32,9 +34,16 @@ def examine(config: Config, home: Path) -> Iterator[Check]:
     for name, settings in config.providers.configured().items():
         try:
             provider = masked(open_provider(name, settings, config.name), masker)
-            if reason := access.why_unreachable(provider):
+            hosts = UntrustedHosts(access)
+            if provider.traits.is_untrusted:
+                reason = hosts.objection(provider, has_secrets=False)
+            else:
+                reason = access.why_unreachable(provider)
+            if reason:
                 cause, _, fix = reason.partition("; ")
                 yield _failed(f"{name} bucket access", f"{name} is left out: {cause}", fix)
+            elif hosts.is_scoped(provider):
+                yield _sessions(hosts, name)
             elif name in access.worker_options:
                 yield _worker_credentials(access, name)
             yield from provider.checks()
@@ -71,6 +80,15 @@ def _redis(config: Config) -> Iterator[Check]:
         yield _failed("redis", "it drops keys when full", "Set maxmemory-policy to noeviction.")
     else:
         yield Check(name="redis", ok=True, detail=f"version {version} answers")
+
+
+def _sessions(hosts: UntrustedHosts, provider: str) -> Check:
+    def probe() -> str:
+        hosts.sessions.prove()
+        return "a machine's credentials reach its own job, and are refused another's"
+
+    fix = "Check `untrusted_hosts`, and that the daemon's identity may assume its role."
+    return run_check(f"{provider} bucket access", probe, fix, nullcontext())
 
 
 def _worker_credentials(access: BucketAccess, provider: str) -> Check:

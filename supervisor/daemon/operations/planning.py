@@ -22,7 +22,7 @@ from supervisor.daemon.errors import RequestError
 from supervisor.daemon.fleet.catalog import Catalog
 from supervisor.daemon.fleet.clouds import Clouds
 from supervisor.daemon.fleet.pool_stats import PoolStatsStore
-from supervisor.daemon.operations.job_parts import profile_of, spec_of
+from supervisor.daemon.operations.job_parts import Uploads, profile_of, spec_of, task_of
 from supervisor.daemon.reconcile.launch_requests import RequestBuilder, order_of
 from supervisor.daemon.state.records import Profile
 from supervisor.files.job import JobFile
@@ -50,6 +50,8 @@ class Plan(NamedTuple):
 def plan(fleet: Fleet, file: JobFile, so_far: Job | None = None) -> Plan:
     """Raises RequestError for a job that could never run. `so_far` is one that gets a new file."""
     now, profile = fleet.clock(), profile_of(file)
+    if file.secrets:  # a check is what marks a job as having them
+        profile = replace(profile, key_check="not sealed yet")
     spec = spec_of(file, now)
     if profile.needs.reservation or not fleet.catalog.offers(profile):
         fleet.catalog.look_again(profile)
@@ -81,6 +83,7 @@ def plan(fleet: Fleet, file: JobFile, so_far: Job | None = None) -> Plan:
             cheapest = min(prices) * spec.min_nodes
             why = f"the cheapest costs ${cheapest:.2f} an hour; raise resources.max_hourly_cost"
         raise RequestError("; ".join([f"no pool fits the job: {why}", *notes]))
+    _demand_grantable_mounts(fleet, file, choices)
     boot_s, top_speed = min(c.offer.boot_s for c in choices), max(c.speed for c in choices)
     job = replace(so_far, spec=spec) if so_far else step.job
     warnings = _demand_time(job, now, boot_s, top_speed)
@@ -103,6 +106,22 @@ def _demand_time(job: Job, now: float, boot_s: float, top_speed: float) -> list[
     if error:
         raise RequestError(error)
     return warnings
+
+
+def _demand_grantable_mounts(fleet: Fleet, file: JobFile, choices: list[placement.Choice]) -> None:
+    """Tries the policy of an untrusted host's session, with ids as long as the real ones."""
+    hosts = fleet.builder.untrusted_hosts
+    names = {choice.offer.provider for choice in choices}
+    if not (scoped := [name for name in names if hosts.is_scoped(fleet.clouds.get(name))]):
+        return
+    family = f"j{token_hex(6)}"
+    job = f"{family}-{file.member_count()}" if file.is_group else family
+    uploads = Uploads(token_hex(32), {path: token_hex(32) for path in file.file_mounts})
+    task = task_of(file, uploads, owner=family, heartbeat_s=0, boot_limit_s=0, on_disk=False)
+    try:
+        hosts.sessions.policy(replace(task, job=job), instance_id(job, 1000))
+    except base.Misconfigured as error:
+        raise RequestError(f"the job cannot run on {min(scoped)}: {error}") from error
 
 
 def _registry_warnings(file: JobFile, choices: list[placement.Choice]) -> list[str]:

@@ -79,7 +79,7 @@ def issue_ticket(parts: Parts, entry: Entry, public_key: str, gateways: Sequence
     return Granted(
         tickets.issue(ticket, tickets.ticket_key(parts.builder.secrets_key)),
         expires_at,
-        tickets.instance_key(parts.builder.job_key(entry.job), entry.instance).public,
+        tickets.instance_key(parts.builder.machine_key(*machine), entry.instance).public,
     )
 
 
@@ -139,7 +139,7 @@ class BucketRun:
 
 
 def _mailbox(parts: Parts, machine: Machine) -> visits.Mailbox:
-    return visits.Mailbox(parts.bucket, machine, parts.builder.job_key(machine.job))
+    return visits.Mailbox(parts.bucket, machine, parts.builder.machine_key(*machine))
 
 
 def _announce(parts: Parts, entry: Entry) -> None:

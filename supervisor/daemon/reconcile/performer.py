@@ -128,10 +128,10 @@ class Performer:
                 stored = protocol.encode(StoredLaunch(request=request))
                 if store_first and not self._bucket.create(key, stored):
                     raise base.OutcomeUnknown("another daemon is sending this launch")
-            request = self._builder.with_package_index(
-                protocol.decode(stored, StoredLaunch).request
-            )
-            machine = provider.launch(pool_of(offer), request, self._builder.job_key(job))
+            request = protocol.decode(stored, StoredLaunch).request
+            request = self._builder.filled_in(provider, request, self._bucket, job, instance)
+            job_key = self._builder.key_for(provider, job, instance.id)
+            machine = provider.launch(pool_of(offer), request, job_key)
             result: seen.Observation = seen.Launched(
                 instance=instance.id,
                 offer=offer,

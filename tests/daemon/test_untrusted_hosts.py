@@ -1,0 +1,95 @@
+"""Which jobs may go to a host that can read its machines, and what the session's policy says."""
+
+import json
+from unittest.mock import Mock
+
+import pytest
+
+from providers.base import Misconfigured, Traits
+from supervisor.daemon.deployment import bucket_access
+from supervisor.daemon.fleet.session_policy import session_policy
+from supervisor.daemon.fleet.untrusted import UntrustedHosts
+from supervisor.files.config import Config
+from workers.storage.protocol import Caching, Mount, Task
+
+ROLE = {"role_arn": "arn:aws:iam::123456789012:role/hosts"}
+S3 = {"bucket": "s3://training/spot", "bucket_options": {"region": "us-east-1"}}
+LASTING = {"worker_bucket_options": {"vast": {"access_key_id": "a", "secret_access_key": "b"}}}
+INDEX = {"package_index": "https://user:password@example.com/simple"}
+
+
+def objection(tmp_path, settings, words, has_secrets=False):
+    config = Config.model_validate(S3 | settings | {"untrusted_hosts": words})
+    provider = Mock(traits=Traits(is_untrusted=True), reaches_bucket=lambda url: False)
+    provider.name = "vast"
+    hosts = UntrustedHosts(bucket_access(config, tmp_path))
+    return hosts.objection(provider, has_secrets)
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_secrets", "word"),
+    [
+        ({}, True, {"allow_secrets": True}),
+        (LASTING, False, {"allow_broad_access": True}),
+        (LASTING | {"bucket": "gs://training"}, False, {"allow_broad_access": True}),
+        (INDEX, False, {"package_index": "https://example.com/public"}),
+    ],
+)
+def test_anything_more_needs_the_operators_word(tmp_path, settings, has_secrets, word):
+    [key] = word
+    assert f"untrusted_hosts.{key}" in objection(tmp_path, settings, ROLE, has_secrets)
+    assert objection(tmp_path, settings, ROLE | word, has_secrets) is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "words", "reason"),
+    [
+        ({}, {}, "set untrusted_hosts.role_arn"),
+        ({"bucket": "az://training"}, ROLE, "only an s3:// bucket"),
+        ({"bucket": "/var/bucket"}, ROLE | {"allow_broad_access": True}, "on this disk"),
+    ],
+)
+def test_a_bucket_that_cannot_be_scoped_is_refused(tmp_path, settings, words, reason):
+    assert reason in objection(tmp_path, settings, words)
+
+
+@pytest.mark.parametrize(
+    "words", [{"credential_life": "5m"}, {"credential_life": "13h"}, {"renew_every": "40m"}]
+)
+def test_times_that_could_not_work_are_refused(words):
+    with pytest.raises(ValueError, match="should be"):
+        Config.model_validate({"untrusted_hosts": words})
+
+
+def member(*mounts):
+    cache = Caching(owner="g0123456789ab")
+    return Task(
+        job=f"{cache.owner}-9999", run="", workdir_archive="a" * 64, cache=cache, mounts=mounts
+    )
+
+
+def test_a_member_of_a_sweep_fits_with_a_stacks_bucket_and_three_mounts():
+    task = member(
+        Mount(path="a", url="s3://our-datasets/imagenet/"),
+        Mount(path="b", archive="b" * 64),
+        Mount(path="c", job="j0123456789ab"),
+    )
+    policy = session_policy("s3://spot-supervisor-bucket-1a2b3c4d5e6f", task, f"{task.job}-100")
+    assert len(policy) <= 2048
+
+
+def test_too_many_mounts_are_refused_and_never_widened():
+    task = member(*(Mount(path=str(n), url=f"s3://data/set-{n}") for n in range(30)))
+    with pytest.raises(Misconfigured, match="under fewer folders"):
+        session_policy("s3://training", task, f"{task.job}-1")
+
+
+@pytest.mark.parametrize("url", ["s3://training", "s3://training/spot/", "s3://training/spot/jobs"])
+def test_a_mount_of_every_jobs_data_is_refused(url):
+    with pytest.raises(Misconfigured, match="every job's data"):
+        session_policy("s3://training/spot", member(Mount(path="all", url=url)), "m-1")
+
+
+def test_a_star_in_a_mount_is_no_wildcard():
+    policy = session_policy("s3://training", member(Mount(path="a", url="s3://*/j?bs/")), "m-1")
+    assert "arn:aws:s3:::${*}/j${?}bs/*" in json.loads(policy)["Statement"][0]["Resource"]
