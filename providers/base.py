@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 
 from msgspec import Struct
 
-Market = Literal["spot", "on-demand"]
+Market = Literal["spot", "flex", "on-demand"]  # flex is queued, then uninterrupted for a set time
 Request = dict[str, Any]
 
 # Stands for the job's key in a stored or displayed request; `launch` fills it in.
@@ -80,6 +80,8 @@ class Offer(Struct, frozen=True, kw_only=True):
     pool: Pool
     spot_price: float | None
     on_demand_price: float | None
+    flex_price: float | None = None
+    longest_run_s: float = 0  # of a flex machine
     priced_at: float
     notice_s: float
     boot_s: float = 300  # typically, from launch until the agent runs
@@ -132,6 +134,7 @@ class Order(Struct, frozen=True, kw_only=True):
     market: Market
     boot_script: str  # bash, run as root or as a command; holds KEY_PLACEHOLDER
     price: float | None = None  # dollars an hour, as offered, for a provider that takes bids
+    run_s: float | None = None  # in the flex market, for how long it is needed once it starts
     disk_gb: int | None = None
     image_id: str | None = None
     container_image: str | None = None  # the job's, for a provider that runs images
@@ -169,6 +172,7 @@ class Machine(Struct, frozen=True, kw_only=True):
     ended_at: float | None = None  # when it stopped costing
     billed: bool = True  # False for a stopped machine whose cloud no longer charges for it
     reason: str = ""  # the cloud's words, when it ended the machine for a fault, or while it waits
+    ends_at: float | None = None  # of a flex machine's run; its agent counts down to this
     dies_at: float | None = None  # it is being taken back, and will be gone by then
     planned_end: bool = False  # `dies_at` is a time limit, which says nothing against the pool
 

@@ -31,6 +31,10 @@ def timestamp(text: str) -> float:
     return datetime.fromisoformat(text).timestamp()
 
 
+def zones_of(region: compute_v1.Region) -> list[str]:
+    return sorted(map(last_part, region.zones))
+
+
 class Api:
     """Raises what the SDK raises: call it inside `errors.translated`."""
 
@@ -55,7 +59,7 @@ class Api:
         )
 
     def zones(self, region: str) -> list[str]:
-        return sorted(map(last_part, self.region(region).zones))
+        return zones_of(self.region(region))
 
     def call(self, method: str, service: str, path: str, reply: type[T], **options: Any) -> T:
         """A call to a service other than Compute Engine."""

@@ -22,7 +22,11 @@ _LOCAL_SSD = "ssd backed local storage"
 _GPU_KINDS = {sku: kind for kind, gpu in GPUS.items() for sku in gpu.skus}
 _SERIES = {"compute optimized": "c2", "memory-optimized": "m1"}
 # Whole matches only: custom, sole-tenant, reserved and scheduled rates have longer names.
-_PLACE = re.compile(r"( attached to (spot )?preemptible vms)?(( running)? in [\w .,-]+)?$")
+_FLEX = "dws defined duration"
+_AROUND_PART = re.compile(
+    rf"^(spot preemptible|{_FLEX}) "
+    rf"|( attached to ((spot )?preemptible|{_FLEX}) vms)?(( running)? in [\w .,-]+)?$"
+)
 _CORE_OR_RAM = re.compile(
     r"(compute optimized|memory-optimized|[a-z]\d\w*)"
     r"(?: amd| arm| predefined| memory-optimized)?(?: instance)? (core|ram)"
@@ -85,10 +89,16 @@ class Rates(NamedTuple):
             amounts[f"{parts.series} ram"] = parts.memory_gb
             amounts[_LOCAL_SSD] = parts.local_ssd_gb / HOURS_A_MONTH
         try:
-            costs = [self.hourly[region, market, part] * n for part, n in amounts.items() if n]
+            costs = [self._rate(region, market, part) * n for part, n in amounts.items() if n]
         except KeyError:
             return None
         return round(sum(costs), 6)
+
+    def _rate(self, region: str, market: Market, part: str) -> float:
+        # Flex-start has rates of its own only for the parts that it discounts.
+        if market == "flex" and (region, market, part) not in self.hourly:
+            market = "on-demand"
+        return self.hourly[region, market, part]
 
 
 class Catalogue:
@@ -136,13 +146,15 @@ class Catalogue:
 
 
 def _market(sku: _Sku) -> Market | None:
-    market = _MARKETS.get(sku.category.usage_type)
-    # Google files the spot rate of a B200 under OnDemand.
-    return "spot" if market and "preemptible" in sku.description.lower() else market
+    market, description = _MARKETS.get(sku.category.usage_type), sku.description.lower()
+    # Google files Flex-start's rates, and the spot rate of a B200, under OnDemand.
+    if market and _FLEX in description:
+        return None if "calendar mode" in description else "flex"
+    return "spot" if market and "preemptible" in description else market
 
 
 def _part(description: str) -> str | None:
-    name = _PLACE.sub("", description.lower().removeprefix("spot preemptible "))
+    name = _AROUND_PART.sub("", description.lower())
     if match := _CORE_OR_RAM.fullmatch(name):
         return f"{_SERIES.get(match[1], match[1])} {match[2]}"
     return name if name == _LOCAL_SSD else _GPU_KINDS.get(name.removesuffix(" gpu"))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from google.cloud import compute_v1
@@ -16,6 +17,7 @@ from providers.gcp.quotas import gpu_limits
 from providers.gcp.settings import IMAGE_PATTERN, Settings
 
 _ACT_AS = "iam.serviceAccounts.actAs"
+_FLEX_GPU = re.compile(r"PREEMPTIBLE_NVIDIA_(\w+?)(?<!_VWS)_GPUS")
 _QUOTA_FIX = "Ask for more under IAM & Admin > Quotas in the console, or free what is in use."
 
 
@@ -49,6 +51,7 @@ def run_checks(api: Api, settings: Settings, catalogue: Catalogue) -> list[Check
         ),
         _check("global quota", partial(_global_quota, api), _QUOTA_FIX),
         _check("GPU limits", partial(_gpu_limits, api, settings), _QUOTA_FIX),
+        _check("Flex-start", partial(_flex_start, api, settings, catalogue), _QUOTA_FIX),
     ]
     for region in settings.regions:
         network_fix = (
@@ -142,6 +145,27 @@ def _gpu_limits(api: Api, settings: Settings) -> str:
         return ", ".join(shown) or "none"
 
     return "; ".join(f"{region}: {granted(limits)}" for region, limits in by_region.items())
+
+
+def _flex_start(api: Api, settings: Settings, catalogue: Catalogue) -> str:
+    """Never a failure, since a job need not use it. Nothing else would tell of a missing quota."""
+    discounted, limits = set(), {}
+    with suppress(ProviderError):
+        discounted = {region for region, market, _ in catalogue.rates().hourly if market == "flex"}
+    with suppress(ProviderError), translated():
+        limits = gpu_limits(api, settings.regions)
+    parts = []
+    for region in settings.regions:
+        known = dict(limits.get(region, {}))
+        with suppress(ProviderError), translated():
+            known |= {quota.metric: int(quota.limit) for quota in api.region(region).quotas}
+        gpus = [match[1] for name, n in known.items() if n and (match := _FLEX_GPU.fullmatch(name))]
+        quota = "no preemptible GPU quota was found, and a request that lacks it only waits"
+        if gpus:
+            quota = f"preemptible quota for {', '.join(sorted(gpus))}"
+        price = "" if region in discounted else " (no discounted rates were found)"
+        parts.append(f"{region}: {quota}{price}")
+    return "; ".join(parts)
 
 
 def _quota(api: Api, settings: Settings, region: str) -> str:

@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 
 from google.api_core.exceptions import NotFound
@@ -12,12 +13,14 @@ from google.cloud import compute_v1
 from msgspec.structs import replace
 
 from providers.base import DEPLOYMENT_TAG, INSTANCE_TAG, JOB_TAG, Machine, Pool, ProviderError
-from providers.gcp.api import ONCE, Api, last_part, timestamp
+from providers.gcp import flex
+from providers.gcp.api import ONCE, Api, last_part, timestamp, zones_of
 from providers.gcp.errors import translated
 from providers.gcp.shapes import Shape
 
 _STOPPED = {"STOPPING", "STOPPED", "SUSPENDING", "SUSPENDED", "DEPROVISIONING", "TERMINATED"}
 _PREEMPTED = "compute.instances.preempted"
+_DELETED = ("delete", "compute.instances.deferredDelete")  # the second, at the end of a run
 _REMEMBER_S = 600
 _MACHINES_A_QUERY = 20
 
@@ -48,18 +51,23 @@ class Fleet:
             return instances.get(project=self._api.project, zone=zone, instance=name, **ONCE)
         return None
 
-    def note(self, region: str, instance: compute_v1.Instance) -> Machine:
+    def note(
+        self, region: str, instance: compute_v1.Instance, quotas: Iterable[compute_v1.Quota] = ()
+    ) -> Machine:
         """Describe a machine, and remember it."""
         shape = Shape.of(last_part(instance.machine_type), instance.guest_accelerators)
         machine = Machine(
             instance=instance.labels[INSTANCE_TAG],
             job=instance.labels.get(JOB_TAG, ""),
             pool=Pool("gcp", region, last_part(instance.zone), shape.instance_type),
-            market="spot" if instance.scheduling.provisioning_model == "SPOT" else "on-demand",
-            launched_at=timestamp(instance.creation_timestamp),
+            market=flex.market_of(instance),
+            launched_at=flex.started_at(instance) or timestamp(instance.creation_timestamp),
             cloud_id=str(instance.id),
             state="stopped" if instance.status in _STOPPED else "alive",
+            ends_at=flex.ends_at(instance),
         )
+        if flex.is_queued(instance):
+            machine = replace(machine, state="queued", reason=flex.why_waiting(instance, quotas))
         with self._lock:
             self._seen[machine.cloud_id] = (machine, time.monotonic())
         return machine
@@ -68,9 +76,10 @@ class Fleet:
         # Zone by zone, because the aggregated list can leave a zone out without failing.
         with translated():
             instances = self._api.client(compute_v1.InstancesClient)
+            described = self._api.region(region)
             listed = [
-                self.note(region, instance)
-                for zone in self._api.zones(region)
+                self.note(region, instance, described.quotas)
+                for zone in zones_of(described)
                 for instance in instances.list(
                     {"project": self._api.project, "zone": zone, "filter": self.filter}, **ONCE
                 )
@@ -128,13 +137,16 @@ def _preempted(history: list[compute_v1.Operation]) -> bool:
 
 def _ended(machine: Machine, history: list[compute_v1.Operation]) -> Machine:
     """A machine that is missing from the list is gone only if an operation says so: lists lag."""
-    ends = [
-        timestamp(operation.end_time)
-        for operation in history
-        if operation.operation_type in (_PREEMPTED, "delete")
-        and is_done(operation)
-        and not operation.error.errors
-    ]
+    ends = [timestamp(each.end_time) for each in history if _is_end(machine, each)]
     if not ends:
         return machine
-    return replace(machine, state="gone", evicted=_preempted(history), ended_at=min(ends))
+    evicted = _preempted(history)
+    return replace(machine, state="gone", evicted=evicted, ended_at=min(ends), reason="")
+
+
+def _is_end(machine: Machine, operation: compute_v1.Operation) -> bool:
+    if not is_done(operation):
+        return False
+    if operation.error.errors:  # a wait that expires fails the insert
+        return operation.operation_type == "insert" and machine.state == "queued"
+    return operation.operation_type in (_PREEMPTED, *_DELETED)

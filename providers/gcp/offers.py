@@ -10,7 +10,7 @@ from google.cloud import compute_v1
 from msgspec.structs import replace
 
 from providers.base import Accelerator, Billing, Needs, Offer, Pool, ProviderError
-from providers.gcp import disks
+from providers.gcp import disks, flex
 from providers.gcp.api import ONCE, Api
 from providers.gcp.catalogue import Catalogue, Parts, Rates
 from providers.gcp.disks import LOCAL_SSD_GB, NOTICE_S, Disks
@@ -66,7 +66,7 @@ class Offers:
             rates, price_error = Rates(time.time(), {}), str(error)
         offers = [self._offer(*each, needs, rates, price_error) for each in found]
         return self._advised(
-            [offer for offer in offers if (offer.spot_price, offer.on_demand_price) != (None, None)]
+            [o for o in offers if {o.spot_price, o.flex_price, o.on_demand_price} != {None}]
         )
 
     def machine_type(self, pool: Pool) -> compute_v1.MachineType:
@@ -135,8 +135,11 @@ class Offers:
         parts = candidate.parts
         spot = rates.price(pool.region, "spot", parts)
         on_demand = rates.price(pool.region, "on-demand", parts)
+        flex_price = rates.price(pool.region, "flex", parts)
         if override := self._overrides.get(pool.instance_type):
             spot, on_demand = override.over(spot, on_demand)
+            flex_price = flex_price if override.flex is None else override.flex
+        sells_flex = candidate.shape.sold_as_flex and not needs.reservation
         if needs.reservation:  # which may be of a type that is sold in no other way
             if on_demand is None and not price_error:
                 on_demand = 0
@@ -146,6 +149,9 @@ class Offers:
             pool=pool,
             spot_price=spot,
             on_demand_price=on_demand,
+            flex_price=flex_price if sells_flex else None,
+            longest_run_s=self._settings.flex_max_run.total_seconds() if sells_flex else 0,
+            queue_patience_s=flex.PATIENCE_S if sells_flex else 0,
             priced_at=rates.read_at,
             notice_s=NOTICE_S,
             accelerator=candidate.accelerator,

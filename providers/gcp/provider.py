@@ -22,6 +22,7 @@ from providers.base import (
     Machine,
     Misconfigured,
     Needs,
+    NoCapacity,
     Offer,
     Order,
     OutcomeUnknown,
@@ -30,7 +31,7 @@ from providers.base import (
     ProviderError,
     Request,
 )
-from providers.gcp import reservations
+from providers.gcp import flex, reservations
 from providers.gcp.api import ONCE, SCOPE, TIMEOUT_S, Api, timestamp
 from providers.gcp.checks import run_checks
 from providers.gcp.disks import NOTICE_S
@@ -144,6 +145,8 @@ class Adapter(Provider):
             instance["guestAccelerators"] = [
                 {"acceleratorType": kind, "acceleratorCount": shape.attached_count}
             ]
+        if order.market == "flex":
+            instance |= flex.request_fields(order, settings)
         if reserved and order.reservation:
             reservations.consume(instance, reserved, order.reservation)
         return {
@@ -219,14 +222,17 @@ class Adapter(Provider):
         try:
             with translated():
                 if operation is not None:
-                    operation = self._finished(pool.zone, operation)
+                    operation = self._answered(pool.zone, insert.instance_resource, operation)
                 found = self._fleet.get(pool.zone, insert.instance_resource.name)
         except ProviderError as error:
             # The insert was accepted, so no later refusal may pass for a refused launch.
             raise OutcomeUnknown(f"the launch was accepted but not confirmed: {error}") from error
         return self._outcome(pool, insert.instance_resource, operation, found)
 
-    def _finished(self, zone: str, operation: compute_v1.Operation) -> compute_v1.Operation:
+    def _answered(
+        self, zone: str, planned: compute_v1.Instance, operation: compute_v1.Operation
+    ) -> compute_v1.Operation:
+        """Once it is done, or its request is in the queue, which it may be for hours."""
         # Not the SDK's own `result()`, which ignores the endpoint and misses some failures.
         operations = self._api.client(compute_v1.ZoneOperationsClient)
         deadline = time.monotonic() + _INSERT_WAIT_S
@@ -236,13 +242,13 @@ class Adapter(Provider):
                 raise OutcomeUnknown(f"operation {operation.name} is still running")
             time.sleep(pause_s)  # a busy server returns at once
             pause_s = min(2 * pause_s + 0.1, 5)
-            operation = operations.wait(
-                project=self._project,
-                zone=zone,
-                operation=operation.name,
-                retry=None,
-                timeout=_SERVER_WAIT_S + TIMEOUT_S,
-            )
+            which = {"project": self._project, "zone": zone, "operation": operation.name}
+            if not flex.wait_s(planned):
+                operation = operations.wait(which, retry=None, timeout=_SERVER_WAIT_S + TIMEOUT_S)
+                continue
+            operation = operations.get(which, **ONCE)
+            if self._fleet.get(zone, planned.name) is not None:
+                break
         return operation
 
     def _outcome(
@@ -257,6 +263,8 @@ class Adapter(Provider):
                 f"{found.name} in {pool.zone} exists without this deployment's labels"
             )
         if operation is not None and (failure := failure_of(operation)):
+            if flex.has_expired(planned, operation):
+                failure = NoCapacity(f"the wait in the Flex-start queue ran out: {failure}")
             if found is None:
                 raise failure
             # A refusal promises that nothing is left, so it waits for the replay that finds so.
@@ -271,7 +279,7 @@ class Adapter(Provider):
             instance=planned.labels[INSTANCE_TAG],
             job=planned.labels[JOB_TAG],
             pool=pool,
-            market="spot" if planned.scheduling.provisioning_model == "SPOT" else "on-demand",
+            market=flex.market_of(planned),
             launched_at=timestamp(operation.insert_time),
             cloud_id=str(operation.target_id),
             state="gone",

@@ -1,10 +1,12 @@
 """The `providers: gcp:` section of the configuration."""
 
+from datetime import timedelta
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from providers.prices import PriceOverrides
+from providers.durations import Duration
+from providers.prices import Dollars, Price
 from providers.tags import tag_rules
 
 IMAGE_PATTERN = r"projects/([^/]+)/global/images/(family/)?([^/]+)$"
@@ -12,6 +14,8 @@ GPU_IMAGE = (
     "projects/deeplearning-platform-release/global/images/family/"
     "common-cu129-ubuntu-2404-nvidia-580"
 )
+SHORTEST_RUN, LONGEST_RUN = timedelta(minutes=10), timedelta(days=7)
+SHORTEST_WAIT, LONGEST_WAIT = timedelta(seconds=90), timedelta(hours=2)
 Labels = Annotated[
     dict[str, str],
     tag_rules(
@@ -20,6 +24,12 @@ Labels = Annotated[
         "keys and values have up to 63 of a-z, 0-9, '_' and '-', and a key starts with a letter",
     ),
 ]
+
+
+class Prices(Price):
+    """An instance type's prices. One that is left out is looked up."""
+
+    flex: Dollars | None = Field(default=None, description="Dollars an hour with Flex-start.")
 
 
 class Settings(BaseModel):
@@ -56,7 +66,16 @@ class Settings(BaseModel):
         description="Attach local SSDs to a G2 or A2 whose boot disk is too slow for its notice.",
     )
     labels: Labels = Field(default={}, description="For each machine and its disk.")
-    prices: PriceOverrides = {}
+    prices: dict[str, Prices] = Field(
+        default={}, description="Prices to use in place of the cloud's own, by instance type."
+    )
+    flex_wait: Duration = Field(
+        default=LONGEST_WAIT,
+        description="How long Google queues a Flex-start request. 0s means now or not at all.",
+    )
+    flex_max_run: Duration = Field(
+        default=LONGEST_RUN, description="The longest run to ask for with Flex-start."
+    )
     endpoint_url: str | None = Field(
         default=None,
         pattern=r"^https?://[^/]+/?$",
@@ -73,6 +92,20 @@ class Settings(BaseModel):
         if not regions:
             raise ValueError("name at least one region")
         return tuple(dict.fromkeys(regions))
+
+    @field_validator("flex_wait")
+    @classmethod
+    def _wait_that_google_takes(cls, wait: timedelta) -> timedelta:
+        if wait and not SHORTEST_WAIT <= wait <= LONGEST_WAIT:
+            raise ValueError("should be 0s, or from 90s to 2h")
+        return wait
+
+    @field_validator("flex_max_run")
+    @classmethod
+    def _run_that_google_takes(cls, run: timedelta) -> timedelta:
+        if not SHORTEST_RUN <= run <= LONGEST_RUN:
+            raise ValueError("should be from 10m to 7d")
+        return run
 
     @field_validator("endpoint_url", "metadata_url")
     @classmethod

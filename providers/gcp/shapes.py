@@ -41,7 +41,7 @@ _PERSISTENT_DISK_SERIES = _VIRTIO_SERIES | {"a3", "a3plus", "c3", "c3d", "h3", "
 _A3_SERIES = {"a3-megagpu": "a3plus", "a3-ultragpu": "a3ultra"}
 # These report one GPU, and have an eighth, a quarter and a half of one.
 _GPU_SLICES = {"g4-standard-6", "g4-standard-12", "g4-standard-24"}
-# Without a reservation, Google sells these only as spot machines.
+# Without a reservation, Google sells these only as spot or Flex-start machines.
 _NOT_ON_DEMAND = re.compile(r"a3-highgpu-[124]g|a3-ultragpu-|a4x?-")
 _GPUDIRECT = re.compile(r"a3-\w+-8g|a4x?-")
 _ATTACHABLE = {gpu.name.lower(): kind for kind, gpu in GPUS.items() if gpu.n1_limits}
@@ -101,6 +101,10 @@ class Shape(NamedTuple):
     @property
     def sold_on_demand(self) -> bool:
         return not _NOT_ON_DEMAND.match(self.machine_type)
+
+    @property
+    def sold_as_flex(self) -> bool:
+        return self.has_gpus and not self.series.startswith("a4x")
 
     @property
     def disk_type(self) -> str:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Market = Literal["spot", "on-demand"]
+Market = Literal["spot", "flex", "on-demand"]  # `markets` says how they differ
 
 SETUP_LIMIT_S = 6 * 3600  # the agent keeps to this
 MAX_CLOCK_SKEW_S = 60  # between daemons; a stored time further ahead than this was wrong
@@ -15,6 +15,7 @@ class Spec(Struct, frozen=True, kw_only=True):
     max_nodes: int = 1
     market: Market = "spot"
     page_after_s: float = 900
+    flex_after_s: float | None = None
     on_demand_after_s: float | None = None
     work_s: float | None = None  # at speed 1 on max_nodes, if never interrupted
     speeds: dict[str, float] = {}  # by accelerator, as `h100` or `h100:8`

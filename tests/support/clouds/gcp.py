@@ -58,7 +58,7 @@ class Harness(CloudHarness):
     needs = Needs(accelerators=(Accelerator("L4", 1),))
 
     def __enter__(self):
-        self.api = ComputeApi(self._power_on, self._power_off)
+        self.api = ComputeApi(self._power_on, self._power_off, self._cut_power)
         self.guests = {}  # by instance id, as are the next two
         self._received = {}
         self._metadata = {}
@@ -84,6 +84,10 @@ class Harness(CloudHarness):
     def set_capacity(self, pool, capacity):
         self.api.capacity[pool.zone, Shape.parse(pool.instance_type).machine_type] = capacity
 
+    def set_flex_capacity(self, pool, capacity):
+        machine_type = Shape.parse(pool.instance_type).machine_type
+        self.api.flex_capacity[pool.zone, machine_type] = capacity
+
     def set_fault(self, fault):
         self.api.outages = dict(_OUTAGES[fault])
         self.api.lagging = fault == "lagging_list"
@@ -93,8 +97,7 @@ class Harness(CloudHarness):
         self.metadata(instance).values["preempted"] = "TRUE"
 
     def kill(self, instance):
-        if guest := self.guests.get(instance):
-            guest.kill()
+        self._cut_power(self.received(instance))
         self.api.preempt(*self.key(instance))
 
     def boot_script(self, instance):
@@ -135,6 +138,10 @@ class Harness(CloudHarness):
                 self.metadata(instance).url,
                 on_power_off=lambda: machine.update(status="TERMINATED"),
             ).start()
+
+    def _cut_power(self, machine):
+        if guest := self.guests.get(machine["labels"][INSTANCE_TAG]):
+            guest.kill()
 
     def _power_off(self, machine, then):
         if guest := self.guests.get(machine["labels"][INSTANCE_TAG]):

@@ -11,7 +11,9 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from tests.support.clouds import gcp_data as data
+from tests.support.clouds import gcp_flex
 from tests.support.clouds.gcp_data import LINK, PROJECT, ZONES, Refusal
+from tests.support.clouds.gcp_flex import FlexStart, is_flex
 from tests.support.clouds.gcp_reservations import Reservations
 
 WORKER_TOKEN = "worker-token"
@@ -30,6 +32,7 @@ ROUTES = [
     ("GET", _ZONE + "/instances/([^/]+)", "get", "compute.instances.get"),
     ("DELETE", _ZONE + "/instances/([^/]+)", "delete", "compute.instances.delete"),
     ("POST", _ZONE + "/operations/([^/]+)/wait", "wait", "compute.zoneOperations.get"),
+    ("GET", _ZONE + "/operations/([^/]+)", "get_operation", "compute.zoneOperations.get"),
     ("GET", _ZONE + "/operations", "list_operations", "compute.zoneOperations.list"),
     ("GET", _ZONE + "/disks", "list_disks", "compute.disks.list"),
     ("DELETE", _ZONE + "/disks/([^/]+)", "delete_disk", "compute.disks.delete"),
@@ -79,13 +82,13 @@ def _now():
     return datetime.now(timezone(timedelta(hours=-8))).isoformat(timespec="milliseconds")
 
 
-class ComputeApi(Reservations):
+class ComputeApi(FlexStart, Reservations):
     """`power_on(instance)` starts a guest. `power_off(instance, then)` must not block, and calls
-    `then()` once the guest has shut down."""
+    `then()` once the guest has shut down. `cut_power(instance)` ends it at once."""
 
-    def __init__(self, power_on, power_off):
+    def __init__(self, power_on, power_off, cut_power):
         super().__init__()
-        self.power_on, self.power_off = power_on, power_off
+        self.power_on, self.power_off, self.cut_power = power_on, power_off, cut_power
         self.lock = threading.RLock()
         self.instances, self.disks, self.operations = {}, {}, {}  # by (zone, name)
         self.calls = []
@@ -110,6 +113,7 @@ class ComputeApi(Reservations):
                 caller = "worker" if worker else "controller"
                 try:
                     with api.lock:
+                        api.advance_flex()
                         reply = api._answer(self.command, self.path, caller, body)
                 except Refusal as refusal:
                     self.reply(refusal.status, json.dumps(refusal.as_reply()))
@@ -140,6 +144,7 @@ class ComputeApi(Reservations):
 
     def remove(self, zone, name):
         with self.lock:
+            self.forget_run((zone, name))
             if instance := self.instances.pop((zone, name), None):
                 self.disks[zone, name].pop("users")
                 if instance["disks"][0].get("autoDelete"):
@@ -205,8 +210,12 @@ class ComputeApi(Reservations):
             "machineType": f"{LINK}/{call.body['machineType']}",
             "creationTimestamp": _now(),
         }
+        if is_flex(instance):
+            instance.setdefault("guestAccelerators", _built_in_gpus(zone, instance))
+        waits = gcp_flex.wait_s(instance) > 0
         failure = failure or self.reservation_failure(zone, call.body)
-        failure = failure or (None if self._has_room(zone, instance) else data.no_capacity())
+        if not (failure or waits or self._has_room(zone, instance)):
+            failure = data.no_capacity()
         instance["status"] = "TERMINATED" if failure else "RUNNING"
         made = self.failures_leave if failure else {"instance"}
         if made:
@@ -221,13 +230,21 @@ class ComputeApi(Reservations):
         if "instance" in made:
             self.disks[zone, name]["users"] = [instance["selfLink"]]
             self.instances[zone, name] = instance
+        insert = self._operation(instance, "insert", request_id, failure)
         if not failure:
             if self.lagging:
                 self.unlisted.add(name)
+            if waits:
+                self.enqueue((zone, name), insert)
+                return insert
+            if is_flex(instance):
+                self.start_run((zone, name))
             self.power_on(instance)
-        return self._operation(instance, "insert", request_id, failure)
+        return insert
 
     def _has_room(self, zone, instance):
+        if is_flex(instance):
+            return self.has_flex_room(zone, instance)
         limit = self.capacity.get((zone, instance["machineType"].rpartition("/")[2]))
         if limit is None or not is_spot(instance):
             return True
@@ -245,6 +262,7 @@ class ComputeApi(Reservations):
             return self._operation(instance, "delete", failure=failure)
         if instance["status"] == "STOPPING":
             raise Refusal(400, "resourceNotReady", f"The resource '{name}' is not ready")
+        self.withdraw((zone, name))
         instance["status"] = "STOPPING"
         started = self._operation(instance, "delete")
         self.operations[zone, started["name"]] = started
@@ -266,6 +284,9 @@ class ComputeApi(Reservations):
         return self._operation(self.disks.pop((zone, name)), "delete")
 
     def _wait(self, call, zone, name):
+        return self.operations[zone, name]
+
+    def _get_operation(self, call, zone, name):
         return self.operations[zone, name]
 
     def _list(self, call, zone):
@@ -337,6 +358,18 @@ def is_spot(instance):
     return instance["scheduling"]["provisioningModel"] == "SPOT"
 
 
+def _built_in_gpus(zone, instance):
+    name = instance["machineType"].rpartition("/")[2]
+    kind = next(kind for kind in data.machine_types(zone) if kind["name"] == name)
+    return [
+        {
+            "acceleratorType": f"zones/{zone}/acceleratorTypes/{gpu['guestAcceleratorType']}",
+            "acceleratorCount": gpu["guestAcceleratorCount"],
+        }
+        for gpu in kind.get("accelerators", [])
+    ]
+
+
 def _in_zone(resources, zone):
     return [resource for (place, _), resource in sorted(resources.items()) if place == zone]
 
@@ -365,7 +398,7 @@ def _permissions_to_insert(body):
         "disks": {"compute.disks.create", "compute.images.useReadOnly"},
         "networkInterfaces": {"compute.subnetworks.use"},
         "resourcePolicies": {"compute.resourcePolicies.use"},
-        **dict.fromkeys(["reservationAffinity", "minCpuPlatform"], frozenset()),
+        **dict.fromkeys(["reservationAffinity", "minCpuPlatform", "params"], frozenset()),
         **dict.fromkeys(["name", "machineType", "scheduling", "guestAccelerators"], frozenset()),
     }
     needed = {permission for field in body for permission in by_field[field]}
@@ -392,6 +425,7 @@ def _validate(zone, body):
         if {"name": gpus["acceleratorType"].rpartition("/")[2]} not in data.accelerator_types(zone):
             raise data.not_found(gpus["acceleratorType"])
     _validate_disks(name, body)
+    gcp_flex.validate(kind, body)
     migrates = body["scheduling"].get("onHostMaintenance", "MIGRATE") == "MIGRATE"
     if migrates and (is_spot(body) or "accelerators" in kind or "guestAccelerators" in body):
         raise data.invalid("scheduling", "This instance does not support live migration.")

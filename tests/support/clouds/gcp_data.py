@@ -66,7 +66,7 @@ def _sku(description, usage_type, *dollars):
 
 
 def skus():
-    """Made-up rates under real descriptions. Spot costs 0.4 of on-demand."""
+    """Made-up rates under real descriptions. Spot costs 0.4 of on-demand, and flex 0.5."""
     rows = []
     for series in [
         "E2",
@@ -93,6 +93,17 @@ def skus():
         spot = f"{gpu} attached to Spot Preemptible VMs running in Americas"
         rows += [_sku(f"{gpu} running in Americas", "OnDemand", dollars)]
         rows += [_sku(spot, "Preemptible", dollars * 0.4)]
+    for series, gpu in {"A2": "Tesla A100", "A3": "H100 80GB"}.items():
+        flex = "DWS Defined Duration"
+        rows += [
+            _sku(f"{flex} {series} Core running in Americas", "OnDemand", 0.015),
+            _sku(f"{flex} {series} Ram running in Americas", "OnDemand", 0.002),
+            _sku(
+                f"Nvidia {gpu} GPU attached to {flex} VMs running in Americas",
+                "OnDemand",
+                {"A2": 1.5, "A3": 5}[series],
+            ),
+        ]
     return [
         *rows,
         _sku("A4 Nvidia B200 (1 gpu slice) running in Americas", "OnDemand", 16),
@@ -103,7 +114,8 @@ def skus():
         _sku("E2 Custom Instance Core running in Americas", "OnDemand", 99),
         _sku("N2D AMD Sole Tenancy Instance Ram running in Americas", "OnDemand", 99),
         _sku("Reserved Nvidia H100 80GB GPU running in Americas", "OnDemand", 99),
-        _sku("Nvidia H100 80GB GPU attached to DWS Defined Duration VMs in Iowa", "OnDemand", 99),
+        _sku("Nvidia H100 80GB GPU attached to DWS Calendar Mode VMs in Iowa", "OnDemand", 99),
+        _sku("DWS Defined Duration A3 Core in Calendar Mode", "OnDemand", 99),
         _sku("Nvidia L4 GPU running in Americas", "Commit1Yr", 99),
         _sku("Licensing Fee for Ubuntu", "OnDemand"),
     ]

@@ -30,6 +30,8 @@ class Reservations:
         model = body["scheduling"]["provisioningModel"]
         if not (affinity := body.get("reservationAffinity")):
             return None
+        if affinity["consumeReservationType"] == "NO_RESERVATION":
+            return None
         [value] = affinity["values"]
         project = value.split("/")[1] if "/" in value else data.PROJECT
         record = self._reservation(None, project, zone, value.rpartition("/")[2])
