@@ -136,6 +136,14 @@ class Caching(Struct, frozen=True, kw_only=True):
     image_id: str | None = None
 
 
+class Serving(Struct, frozen=True, kw_only=True):
+    """The command is a service's replica. It has crashed if it passes either limit."""
+
+    ready: str  # a path that answers 2xx when the server can take requests
+    ready_within_s: float = 1800  # of the command's start
+    unhealthy_after_s: float = 60  # of failing that probe, once it has passed
+
+
 CheckpointFormat = Literal[
     "auto", "marker", "huggingface", "lightning", "dcp", "orbax", "file", "outputs"
 ]
@@ -153,6 +161,7 @@ class Task(Record, frozen=True, kw_only=True):
     mounts: tuple[Mount, ...] = ()
     container: Container | None = None
     cache: Caching | None = None
+    serving: Serving | None = None
     array_index: int | None = None
     array_size: int | None = None
     start_from: Mount | None = None  # stands in for a first checkpoint; its `path` is its name
@@ -263,8 +272,9 @@ Stall = Literal["quiet", "frozen"]
 class Report(Record, frozen=True, kw_only=True):
     """All that the controller needs to know of an instance. Times are by the agent's clock.
 
-    Written to the heartbeat key at every heartbeat. When anything but `progress` or `metrics`
-    changes it is written to the inbox too, and the sequence grows, across restarts of the agent.
+    Written to the heartbeat key at every heartbeat. When anything but `progress`, `metrics` or
+    `in_flight` changes it is written to the inbox too, and the sequence grows, across restarts of
+    the agent.
     """
 
     job: str
@@ -290,6 +300,8 @@ class Report(Record, frozen=True, kw_only=True):
     commit: Commit | None = None  # the newest that this instance committed
     progress: float | None = None
     metrics: dict[str, float | None] = {}  # the latest of each; None for NaN and the infinities
+    serving_at: float | None = None  # since when a replica is ready, and known to a gateway
+    in_flight: float | None = None  # a replica's requests, as a mean over the last seconds
     stall: Stall | None = None  # for the gang's other nodes
     kept_until: float | None = None  # the job has failed, and `keep_failed` holds the machine
     troubles: dict[Trouble, str] = {}
