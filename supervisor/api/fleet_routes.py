@@ -66,6 +66,8 @@ def list_instances(context: TheContext) -> list[schemas.InstanceView]:
             pool=machine.pool.id,
             market=machine.market,
             launched_at=machine.launched_at,
+            queued=machine.state == "queued",
+            reason=machine.reason,
             cloud_id=machine.cloud_id,
             name=known[machine.job].job.name if machine.job in known else None,
             values=known[machine.job].profile.values if machine.job in known else {},

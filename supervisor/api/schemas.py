@@ -15,7 +15,9 @@ T = TypeVar("T")
 Time = Annotated[
     float, PlainSerializer(rfc3339, str), WithJsonSchema({"type": "string", "format": "date-time"})
 ]
-MachineState = Literal["requested", "booting", "ready", "working", "noticed", "terminating", "gone"]
+MachineState = Literal[
+    "requested", "queued", "booting", "ready", "working", "noticed", "terminating", "gone"
+]
 PoolFlag = Literal["no_capacity", "full", "refusing"]
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 ShortText = Annotated[str, Field(min_length=1, max_length=1000), text(4000)]
@@ -121,6 +123,7 @@ class MachineView(BaseModel):
     pool: str
     market: Market
     state: MachineState
+    reason: str = ""  # why it is queued, in its provider's words
     launched_at: Time | None
     ready_at: Time | None
     ended_at: Time | None
@@ -206,7 +209,9 @@ class InstanceView(BaseModel):
     job: str
     pool: str
     market: Market
-    launched_at: Time
+    launched_at: Time  # or when it joined the queue
+    queued: bool  # it waits for room, and costs nothing
+    reason: str  # why it waits or has stopped, in its provider's words
     cloud_id: str
     name: str | None  # the job's, if it is known
     values: dict[str, str]

@@ -270,6 +270,7 @@ def _machine(job: Job, instance: Instance, now: float) -> schemas.MachineView:
         pool=instance.offer.pool,
         market=instance.market,
         state=_machine_state(job, instance),
+        reason=instance.queue_reason if instance.is_queued else "",
         launched_at=instance.launched_at,
         ready_at=instance.ready_at,
         ended_at=None,
@@ -278,6 +279,8 @@ def _machine(job: Job, instance: Instance, now: float) -> schemas.MachineView:
 
 
 def _machine_state(job: Job, instance: Instance) -> schemas.MachineState:
+    if instance.is_queued:
+        return "queued"
     if not instance.usable:
         return "noticed" if instance.evicted and not instance.terminating else "terminating"
     if instance.ready_at is None:

@@ -62,6 +62,8 @@ class Instance(Record):
     market: str
     launched_at: datetime
     cloud_id: str
+    queued: bool = False  # it waits for room, and costs nothing
+    reason: str = ""  # why it waits or has stopped, in its provider's words
     name: str | None = None  # its job's
     values: dict[str, str] = {}
 

@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 
 InstanceState = Literal[
     "requested",
+    "queued",
+    "parked",
     "booting",
     "ready",
     "leaving",
@@ -22,12 +24,27 @@ InstanceState = Literal[
 ]
 
 Trigger = Literal[
-    "launch", "refusal", "ready", "assign", "notice", "leave", "kill", "write_off", "release", "end"
+    "launch",
+    "refusal",
+    "queue",
+    "park",
+    "recall",
+    "ready",
+    "assign",
+    "notice",
+    "leave",
+    "kill",
+    "write_off",
+    "release",
+    "end",
 ]
 
 TRIGGERS: dict[Trigger, str] = {
     "launch": "The cloud or the agent shows that the machine exists",
     "refusal": "The cloud says that the launch created nothing",
+    "queue": "The provider says that the request waits for room",
+    "park": "It has waited for its pool's patience, or for as long as the job can afford",
+    "recall": "Another node of its gang has left the queue",
     "ready": "The agent has run `setup` and fetched the newest checkpoint",
     "assign": "An attempt starts on the machine",
     "notice": "The cloud or a drill gives notice of an eviction",
@@ -49,7 +66,8 @@ class Row(NamedTuple):
     call: Literal["launch", "terminate"] | None = None  # sent until it is answered
 
 
-_AFTER_READY: tuple[Trigger, ...] = ("launch", "refusal", "ready")
+_AFTER_LAUNCH: tuple[Trigger, ...] = ("launch", "refusal", "queue")
+_AFTER_READY: tuple[Trigger, ...] = (*_AFTER_LAUNCH, "ready")
 _AFTER_RELEASE: tuple[Trigger, ...] = (*_AFTER_READY, "notice", "leave", "write_off", "release")
 _UPSETS: dict[Trigger, InstanceState] = {
     "notice": "leaving",
@@ -58,21 +76,39 @@ _UPSETS: dict[Trigger, InstanceState] = {
     "write_off": "written_off",
     "release": "released",
 }
+_OUT_OF_THE_QUEUE: dict[Trigger, InstanceState] = {
+    "launch": "booting",
+    "release": "withdrawn",
+    "end": "gone",
+}
 
 STATES: dict[InstanceState, Row] = {
     "requested": Row(
         "The launch is recorded, and nobody knows yet whether it worked",
-        {"launch": "booting", "refusal": "gone", "release": "withdrawn"},
+        {"launch": "booting", "queue": "queued", "refusal": "gone", "release": "withdrawn"},
         # A listing may lack a machine that is still being made.
         ignores=("end", "write_off"),
         exists=False,
         usable=True,
         call="launch",
     ),
+    "queued": Row(
+        "The request waits for room, at no cost, and the job waits for it",
+        {"park": "parked", **_OUT_OF_THE_QUEUE},
+        ignores=("refusal", "queue", "write_off"),
+        exists=False,
+        usable=True,
+    ),
+    "parked": Row(
+        "It keeps its place in the queue, while the job asks other pools",
+        {"recall": "queued", **_OUT_OF_THE_QUEUE},
+        ignores=("refusal", "queue", "write_off"),
+        exists=False,
+    ),
     "booting": Row(
         "The machine exists, and is starting or running `setup`",
         {"ready": "ready", **_UPSETS},
-        ignores=("launch", "refusal"),
+        ignores=_AFTER_LAUNCH,
         usable=True,
     ),
     "ready": Row(
@@ -100,7 +136,7 @@ STATES: dict[InstanceState, Row] = {
     "withdrawn": Row(
         "The job no longer wants it, and its launch may yet have worked",
         {"launch": "released", "refusal": "gone", "end": "gone"},
-        ignores=("write_off", "release"),
+        ignores=("queue", "write_off", "release"),
         exists=False,
         released=True,
         call="terminate",

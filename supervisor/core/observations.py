@@ -24,6 +24,12 @@ class Launched(_Tagged, frozen=True, kw_only=True):
     listed: bool = False  # a listing also shows a machine whose launch may yet be refused
 
 
+class Queued(Launched, frozen=True, kw_only=True):
+    """The request stands, and at `at` it was still waiting for room."""
+
+    reason: str = ""
+
+
 class LaunchRefused(_Tagged, frozen=True, kw_only=True, tag="Refused"):
     """This call created nothing."""
 
@@ -54,6 +60,7 @@ class Noticed(_Tagged, frozen=True, kw_only=True):
     instance: str
     kind: Literal["eviction", "rebalance"]
     deadline: float | None = None
+    planned: bool = False  # a time limit, which says nothing against the pool
 
 
 class Reported(_Tagged, frozen=True, kw_only=True):
@@ -171,6 +178,7 @@ class Revoke(_Tagged, frozen=True, kw_only=True):
 
 Observation = (
     Launched
+    | Queued
     | LaunchRefused
     | CallFailed
     | Terminating

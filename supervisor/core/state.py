@@ -60,7 +60,10 @@ class Instance(Struct, kw_only=True, omit_defaults=True):
     offer: PoolOffer
     market: Market
     version: int = 1  # of the job, when it was requested
-    requested_at: float
+    requested_at: float  # or when it left a queue, so that the wait counts as no part of its boot
+    queued_at: float | None = None  # when we learned that it waits for room
+    queued_until: float | None = None  # last seen waiting; None once the cloud has dated its start
+    queue_reason: str = ""  # the provider's words
     launched_at: float | None = None
     confirmed_at: float | None = None  # when we learned that it exists
     cloud_id: str = ""
@@ -101,6 +104,19 @@ class Instance(Struct, kw_only=True, omit_defaults=True):
     @property
     def usable(self) -> bool:
         return STATES[self.state].usable
+
+    @property
+    def is_queued(self) -> bool:
+        return self.state in ("queued", "parked")
+
+    @property
+    def was_last_seen_queued(self) -> bool:
+        """Even if it has been withdrawn since."""
+        return self.queued_at is not None and not self.exists
+
+    @property
+    def place(self) -> tuple[str, Market]:
+        return self.offer.pool, self.market
 
     @property
     def released(self) -> bool:

@@ -66,6 +66,7 @@ def news_of(world, name):
     notice = seen.Noticed(instance=name, kind="eviction", deadline=world.now + 120)
     return [
         world.launched(world.job.instance(name)),
+        seen.Queued(instance=name, offer=world.offers[0], market="spot", at=world.now),
         seen.LaunchRefused(instance=name, cause="capacity"),
         seen.CallFailed(instance=name, call="launch", detail="no reply"),
         seen.Reported(instance=name, sequence=1, ready_at=world.now),
@@ -80,9 +81,9 @@ def news_of(world, name):
     ]
 
 
-@pytest.mark.parametrize("together", [True, False], ids=["in one decision", "one by one"])
-def test_no_order_of_news_is_an_illegal_transition(together):
-    start = World(offers=[offer("a", waived_s=3600)], answering=False)
+@pytest.mark.parametrize(("together", "patience_s"), [(True, 60), (False, 0)])
+def test_no_order_of_news_is_an_illegal_transition(together, patience_s):
+    start = World(offers=[offer("a", waived_s=3600, queue_patience_s=patience_s)], answering=False)
     job, met = start.job, set()
     for news in itertools.product(news_of(start, "j-1"), repeat=3):
         start.job, start.pool_stats = job, {}
@@ -91,7 +92,7 @@ def test_no_order_of_news_is_an_illegal_transition(together):
             instance = start.job.instance("j-1")
             met.add(instance.state if instance else "gone")
     # That one takes time, for a notice to run out.
-    assert met == set(STATES) - {"written_off"}
+    assert met == set(STATES) - {"written_off", "parked" if patience_s else "queued"}
 
 
 def test_a_machine_whose_eviction_would_be_free_is_left_to_the_cloud_for_a_minute():

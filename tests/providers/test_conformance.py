@@ -391,7 +391,13 @@ def test_the_real_agent_boots_hears_the_notice_and_removes_its_machine(name, tmp
         left = existing if cloud.removes_itself else running
         wait_for(lambda: left(provider, cloud.pool) == {"evicted"}, "it to remove itself")
 
-        if cloud.gives_notice:
+        if cloud.notice_is_event:
+            cloud.give_notice("evicted")
+            [event] = wait_for(lambda: list(provider.events(cloud.pool.region)), "the event")
+            machine = listed(provider, cloud.pool)["evicted"]
+            assert (event.kind, event.cloud_id) == ("eviction", machine.cloud_id)
+            assert 0 < event.deadline - time.time() <= 121
+        elif cloud.gives_notice:
             cloud.give_notice("evicted")
             notice = wait_for_report(bucket, "evicted", lambda r: r.notice, "the notice").notice
             assert notice.kind == "eviction"

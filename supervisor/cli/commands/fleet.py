@@ -20,11 +20,13 @@ def instances(as_json: bool) -> None:
         output.show("No machines are running.")
     else:
         values = ["VALUES"] * any(machine.values for machine in machines)
+        notes = ["NOTE"] * any(machine.queued for machine in machines)
         output.table(
-            ["ID", "JOB", "POOL", "MARKET", ">AGE", *values],
+            ["ID", "JOB", "POOL", "MARKET", ">AGE", *values, *notes],
             [
                 [m.id, m.job, m.pool, m.market, wording.between(m.launched_at, None)]
                 + [wording.pairs(m.values)] * len(values)
+                + [f"queued: {m.reason or 'no reason given'}" if m.queued else ""] * len(notes)
                 for m in machines
             ],
         )

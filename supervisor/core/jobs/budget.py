@@ -1,5 +1,7 @@
 """Saving and stopping before the money runs out."""
 
+from collections.abc import Iterable
+
 from supervisor.core.jobs import attempts
 from supervisor.core.machines import (
     billing,
@@ -8,6 +10,7 @@ from supervisor.core.machines import (
 from supervisor.core.machines.placement import Choice, affordable_nodes
 from supervisor.core.machines.pools import PoolOffer
 from supervisor.core.spec import Market
+from supervisor.core.state import Instance
 from supervisor.core.step import Step
 
 WARN_AT = 0.8
@@ -22,16 +25,36 @@ def _margin_s(step: Step, budget: float, hourly: float) -> float:
 
 def moment_of(step: Step, share: float) -> float | None:
     """When this share of the budget will have been spent, at the present rate."""
+    return _moment(step, share, [i for i in step.job.instances if not i.was_last_seen_queued])
+
+
+def earliest_end(step: Step) -> float | None:
+    """The same for all of it, had each queued request started just after it was last seen.
+
+    Agents keep to this, so the budget holds when a request starts with no controller watching.
+    """
+    return _moment(step, 1, step.job.instances)
+
+
+def _moment(step: Step, share: float, instances: list[Instance]) -> float | None:
     job = step.job
-    hourly = billing.hourly_cost(job)
+    hourly = _hourly(instances)
     if job.spec.budget is None or hourly <= 0:
         return None
-    # A launch in flight is taken to have been billed from the moment it was asked for.
-    in_flight = sum(
-        i.price * (step.now - i.requested_at) / 3600 for i in job.instances if not i.exists
-    )
-    left = share * job.spec.budget - billing.spent(job, step.now) - in_flight
+    left = share * job.spec.budget - billing.spent(job, step.now) - _in_flight(step, instances)
     return step.now + left / hourly * 3600
+
+
+def _hourly(instances: Iterable[Instance]) -> float:
+    return sum(instance.price for instance in instances if instance.billed_until is None)
+
+
+def _in_flight(step: Step, instances: Iterable[Instance]) -> float:
+    """A launch in flight is taken to have been billed from the moment it was asked for."""
+    unconfirmed = (instance for instance in instances if not instance.exists)
+    return (
+        sum(i.price * (step.now - (i.queued_until or i.requested_at)) for i in unconfirmed) / 3600
+    )
 
 
 def _covers(step: Step, offer: PoolOffer, market: Market, count: int) -> bool:
@@ -41,7 +64,8 @@ def _covers(step: Step, offer: PoolOffer, market: Market, count: int) -> bool:
     if job.spec.budget is None or (added <= 0 < job.spec.budget):
         return True
     left = job.spec.budget - billing.spent(job, step.now)
-    hourly = billing.hourly_cost(job) + added
+    left -= _in_flight(step, (i for i in job.instances if i.was_last_seen_queued))
+    hourly = _hourly(job.instances) + added
     if left <= 0 or hourly <= 0:
         return False
     boot_s = min(job.measures.boot_s, default=offer.boot_s)
@@ -65,13 +89,25 @@ def allows_launch(step: Step, offer: PoolOffer, market: Market, count: int) -> b
     job = step.job
     if job.spec.budget is None or _covers(step, offer, market, count):
         return True
-    if not job.attempt and all(instance.usable for instance in job.instances):
+    if not job.attempt and all(i.usable and not i.is_queued for i in job.instances):
         _exhaust(step, job.spec.budget)
     return False
 
 
+def _withdraw_what_it_could_not_pay(step: Step) -> None:
+    """That a request may have started is a reason to withdraw it, and none to end the job."""
+    job = step.job
+    queued = [instance for instance in job.instances if instance.is_queued and instance.price]
+    if not queued or job.spec.budget is None or (ends_at := earliest_end(step)) is None:
+        return
+    step.wake_at(due_at := ends_at - _margin_s(step, job.spec.budget, _hourly(job.instances)))
+    for instance in queued if step.reached(due_at) else ():
+        endings.release(step, instance, "the budget may not cover it")
+
+
 def enforce(step: Step) -> None:
     job = step.job
+    _withdraw_what_it_could_not_pay(step)
     runs_out_at = moment_of(step, 1)
     if job.spec.budget is None or runs_out_at is None or all(i.terminating for i in job.instances):
         return

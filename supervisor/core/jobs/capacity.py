@@ -7,7 +7,7 @@ keeps at most two: the one it is working on, and the one it is gathering to work
 import math
 from collections.abc import Sequence
 
-from supervisor.core.jobs import attempts, budget, deadline, market, moves, room, steering
+from supervisor.core.jobs import attempts, budget, deadline, market, moves, queues, room, steering
 from supervisor.core.jobs.moves import Move
 from supervisor.core.machines import (
     drought,
@@ -33,6 +33,7 @@ def arrange(step: Step) -> None:
     job = step.job
     outdated = [instance for instance in job.instances if instance.version < job.version]
     steering.release_idle(step, outdated, "it has an older version of the job")
+    queues.park(step)
     if not job.attempt:
         _recover(step)
     if job.attempt and job.attempt.stop != "now":
@@ -46,7 +47,7 @@ def _cohorts(candidates: list[Instance]) -> list[Cohort]:
     cohorts: dict[tuple[str, str], Cohort] = {}
     for instance in candidates:
         if instance.usable:
-            cohorts.setdefault((instance.offer.pool, instance.market), []).append(instance)
+            cohorts.setdefault(instance.place, []).append(instance)
     return list(cohorts.values())
 
 
@@ -60,8 +61,23 @@ def _stage(cohort: Cohort, nodes: int) -> int:
     return (len(_ready(cohort)) >= nodes) + (launched >= nodes)
 
 
+def _furthest(step: Step, cohorts: list[Cohort]) -> Cohort:
+    """The first of those that have come furthest. A gang that is leaving its queue has begun."""
+
+    def progress(cohort: Cohort) -> tuple[int, bool]:
+        arriving = any(instance.exists and instance.queued_at is not None for instance in cohort)
+        return _stage(cohort, step.job.spec.min_nodes), arriving
+
+    return max(cohorts, key=progress, default=[])
+
+
+def _has_answered(cohort: Cohort) -> bool:
+    return any(i.exists for i in cohort) and all(i.state != "requested" for i in cohort)
+
+
 def _release(step: Step, cohort: Cohort, why: str) -> None:
-    for instance in cohort:
+    places = {instance.place for instance in cohort}
+    for instance in (*cohort, *(i for i in queues.parked(step) if i.place in places)):
         endings.release(step, instance, why)
 
 
@@ -71,10 +87,11 @@ def _recover(step: Step) -> None:
     working = job.attempt.members if job.attempt else ()
     cohorts = _cohorts([i for i in job.instances if i.version == job.version])
     # A machine that is ready beats one that is not, and a newer cohort was gathered for a reason.
-    cohort = max(reversed(cohorts), key=lambda c: _stage(c, job.spec.min_nodes), default=[])
+    cohort = _furthest(step, cohorts[::-1])
+    queues.withdraw_others(step, cohort)
     for other in cohorts:
         # A request that is still open may yet turn out to be the better cohort.
-        if other is not cohort and (_ready(cohort) or _stage(other, len(other))):
+        if other is not cohort and (_ready(cohort) or _has_answered(other)):
             if cohorts.index(other) > cohorts.index(cohort):
                 # This cohort was launched to replace the one kept; without a pause, the
                 # next decision would launch it again.
@@ -155,11 +172,15 @@ def _gather(
         if any(instance.id in working for instance in cohort):
             return cohort
         key = scope_key(cohort[0].offer, cohort[0].market)
-        drought.avoid(step, key, _gang_cooldown_s(step))
+        drought.avoid(step, key, _gang_cooldown_s(step, cohort))
         _release(step, cohort, "its pool cannot supply the whole gang")
         choices = [c for c in choices if scope_key(c.offer, c.market) != key]
     job.drought.partial_since = None
+    asked = {instance.place for instance in queues.parked(step)}
+    choices = [choice for choice in choices if (choice.offer.pool, choice.market) not in asked]
     room.ask(step, choices, spare=spare)
+    if not spare:
+        queues.make_room(step, choices)
     choice = None if room.is_refused(step) else _free_or_wake(step, room.narrow(step, choices))
     if choice is None:
         return []
@@ -167,10 +188,12 @@ def _gather(
     return _request(step, choice, nodes)
 
 
-def _gang_cooldown_s(step: Step) -> float:
+def _gang_cooldown_s(step: Step, cohort: Cohort) -> float:
     """Each look at a pool with only part of a gang is billed, but a deadline cannot wait long."""
     retry_s = step.view.timing.retry_max_s
-    cooldown_s = GANG_COOLDOWN_TRIES * retry_s if _only_samples_pool(step) else 0
+    patience_s = min(cohort[0].offer.queue_patience_s, step.view.timing.gang_wait_s)
+    look_s = retry_s + (patience_s if cohort[0].price else 0)
+    cooldown_s = GANG_COOLDOWN_TRIES * look_s if _only_samples_pool(step) else 0
     if not step.job.attempt and (plan := deadline.plan(step)):
         cooldown_s = min(cooldown_s, plan.last_call - step.now)
     return max(cooldown_s, 2 * retry_s)
@@ -224,7 +247,7 @@ def _top_up(step: Step, cohort: Cohort, spare: bool) -> Cohort:
     """Ask the cohort's own pool for the missing nodes only."""
     first = cohort[0]
     missing = placement.affordable_nodes(step.job.spec, first.price) - len(cohort)
-    if missing <= 0:
+    if missing <= 0 or any(instance.place == first.place for instance in queues.parked(step)):
         return []
     free_at = placement.free_at(step, first.offer, first.market)
     choice = Choice(first.offer, first.market, first.price, False, free_at)
@@ -259,6 +282,7 @@ def _improve(step: Step, attempt: Attempt) -> None:
     step.wake_at(job.stay_until)
     move = moves.wanted(step, attempt, members, elsewhere) if settled else None
 
+    choices = move.choices if move else []
     cohort: Cohort = []
     ready = False
     if move:
@@ -269,6 +293,7 @@ def _improve(step: Step, attempt: Attempt) -> None:
         if _cannot_wait(step, move) and not cohort and room.must_stop_first(step, move.choices):
             move = move._replace(pause=True)
         ready = move.pause or (ready and step.reached(move.not_before))
+        queues.withdraw_others(step, cohort)
         if move.optional and not cohort:
             move = None
     if not move and settled and _should_grow(step, attempt):
@@ -277,7 +302,11 @@ def _improve(step: Step, attempt: Attempt) -> None:
     elif not settled:
         # A replacement stays while a member's fate is still open.
         cohort = spares
-    _release(step, [spare for spare in spares if spare not in cohort], "it is not needed")
+    for spare in spares:
+        if spare not in cohort:
+            endings.release(step, spare, "it is not needed")
+    if settled:
+        queues.withdraw_pointless(step, members, choices)
     # Being turned away while the job runs is no drought.
     job.drought.refused_since = None
 
@@ -296,7 +325,8 @@ def _gather_for_move(step: Step, attempt: Attempt, move: Move, spares: Cohort) -
     least = len(attempt.members) if move.optional else 0
     choices = [c for c in move.choices if placement.affordable_nodes(spec, c.price) >= least]
     wanted = {(choice.offer.pool, choice.market) for choice in choices}
-    cohort = next((c for c in _cohorts(spares) if (c[0].offer.pool, c[0].market) in wanted), [])
+    coming = [cohort for cohort in _cohorts(spares) if cohort[0].place in wanted]
+    cohort = _furthest(step, coming)
     spare = not _cannot_wait(step, move)
     cohort = _gather(step, cohort, choices, attempt.members, spare)
     if not 0 < len(cohort) < least:

@@ -25,6 +25,8 @@ def set_back(step: Step, by_s: float) -> None:
     for instance in job.instances:
         instance.call_at = 0
         instance.requested_at = min(instance.requested_at, now)
+        instance.queued_at = past(instance.queued_at)
+        instance.queued_until = past(instance.queued_until)
         instance.launched_at = past(instance.launched_at)
         instance.confirmed_at = past(instance.confirmed_at)
         instance.repriced_at = past(instance.repriced_at)

@@ -8,7 +8,7 @@ from supervisor.core.machines import (
     drought,
 )
 from supervisor.core.machines.pools import CAUSE_WORDS
-from supervisor.core.state import Phase
+from supervisor.core.state import Instance, Phase
 from supervisor.core.step import Step
 
 
@@ -26,7 +26,7 @@ def explain(step: Step, phase: Phase) -> str:
     if attempt:
         return f"{phase} in {attempt.pool} ({attempt.market})"
     if phase == "booting":
-        return f"booting in {next(i for i in job.instances if i.usable).offer.pool}"
+        return f"booting in {next(i for i in job.instances if i.usable and i.exists).offer.pool}"
     return _waiting(step)
 
 
@@ -36,6 +36,8 @@ def _waiting(step: Step) -> str:
         return "waiting for its turn in the group"
     if not job.begun and (opens_at := window.next_start(job.spec, step.now)) > step.now:
         return f"waiting for its start window, which opens at {_clock(opens_at)}"
+    if queued := [instance for instance in job.instances if instance.is_queued]:
+        return _queued(step, queued)
     if job.lacks_room:
         return job.permit.why or "held by the limits: waiting for its turn at the room they leave"
     if job.is_held:
@@ -51,6 +53,21 @@ def _waiting(step: Step) -> str:
 
 def _first_few(parents: tuple[str, ...]) -> str:
     return ", ".join(parents[:3]) + (" and others" if len(parents) > 3 else "")
+
+
+def _queued(step: Step, queued: list[Instance]) -> str:
+    job, first = step.job, queued[0]
+    pools = _first_few(tuple(dict.fromkeys(instance.offer.pool for instance in queued)))
+    why = f" ({first.queue_reason})" if first.queue_reason else ""
+    parts = [f"queued in {pools} since {_clock(first.queued_at or 0)}{why}"]
+    if started := sum(instance.usable and instance.exists for instance in job.instances):
+        parts.append(f"{started} of {job.spec.min_nodes} nodes have started")
+    elif len(step.places or ()) > 1 and all(instance.state == "parked" for instance in queued):
+        parts.append("asking other pools too")
+    parts += _fallback(step)
+    if (since := drought.since(job)) is not None:
+        parts.append(f"paging from {_clock(since + job.spec.page_after_s)}")
+    return "; ".join(parts)
 
 
 def _drought(step: Step, since: float) -> str:

@@ -133,7 +133,7 @@ def _observe_instance(step: Step, instance: Instance, observation: seen.Observat
         case seen.Terminating():
             endings.on_terminating(step, instance)
         case seen.Noticed():
-            launches.confirm(step, instance, instance.requested_at)
+            launches.presume(step, instance, step.now)
             evictions.on_notice(step, instance, observation)
         case seen.Drill():
             evictions.on_drill(step, instance, observation)
@@ -286,7 +286,7 @@ def _write_orders(step: Step) -> None:
     ):
         # A member that was given up for lost may be alive, and only cut off.
         orders = replace(orders, stop="now", stop_grace_s=0)
-    stop_by = budget.moment_of(step, 1)
+    stop_by = budget.earliest_end(step)
     if stop_by is not None and orders.stop_by is not None and abs(stop_by - orders.stop_by) < 1:
         stop_by = orders.stop_by
     orders = replace(

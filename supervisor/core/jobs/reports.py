@@ -23,7 +23,8 @@ def on_report(step: Step, instance: Instance, report: Reported) -> None:
         return
     instance.report_sequence = report.sequence
     instance.address = report.address
-    launches.confirm(step, instance, instance.requested_at)
+    alive_at = report.startup.began_at if report.startup else report.ready_at
+    launches.presume(step, instance, alive_at or step.now)
 
     if report.ready_at is not None and instance.ready_at is None:
         _on_ready(step, instance, report.ready_at)

@@ -28,7 +28,7 @@ def taken(limits: Limits, instances: Iterable[Instance]) -> Room:
 
 def in_use(limits: Limits, instances: Iterable[Instance]) -> Room:
     """By the machines that are not on their way out."""
-    return taken(limits, (instance for instance in instances if instance.usable))
+    return taken(limits, (i for i in instances if i.usable or i.is_queued))
 
 
 def ask(

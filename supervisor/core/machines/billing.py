@@ -32,8 +32,12 @@ def spent(job: Job, now: float) -> float:
 
 
 def hourly_cost(job: Job) -> float:
-    """Counts launches in flight too."""
-    return sum(instance.price for instance in job.instances if instance.billed_until is None)
+    """Counts launches in flight too, unless they were last seen in a queue."""
+    return sum(
+        instance.price
+        for instance in job.instances
+        if instance.billed_until is None and not instance.was_last_seen_queued
+    )
 
 
 def money_left(job: Job, now: float) -> float:

@@ -59,7 +59,11 @@ def write_off(step: Step, instance: Instance, at: float) -> None:
 def on_gone(step: Step, instance: Instance, gone: Gone) -> None:
     job = step.job
     if instance.launched_at is None:
-        if instance.apply("end"):
+        if instance.is_queued:
+            _explain_drop(step, instance, gone)
+        if gone.lingers:
+            release(step, instance, "it has stopped")
+        elif instance.apply("end"):
             job.instances.remove(instance)
         return
     at = max(instance.launched_at, step.now if gone.at is None else min(gone.at, step.now))
@@ -102,6 +106,17 @@ def on_gone(step: Step, instance: Instance, gone: Gone) -> None:
         if refusal and refusal.cause == "quota":
             step.pool_events.append(PoolEvent(key, "freed", step.now))
     step.log("gone", f"the machine is gone; it cost ${bill.cost:.2f}", instance)
+
+
+def _explain_drop(step: Step, instance: Instance, gone: Gone) -> None:
+    """Of a request that never left its queue. It expired, was cancelled, or could not start."""
+    if gone.lingers and gone.reason and not gone.evicted:
+        boot_failed(step, instance, gone.reason)
+        return
+    why = gone.reason or "the request left the queue without starting"
+    step.log("dropped", f"{instance.offer.pool} ({instance.market}): {why}", instance)
+    drought.avoid(step, scope_key(instance.offer, instance.market), step.view.timing.retry_max_s)
+    drought.note_refusal(step, instance, Refusal("capacity", why))
 
 
 def _was_taken_back(step: Step, instance: Instance, gone: Gone) -> bool:

@@ -18,8 +18,12 @@ def on_notice(step: Step, instance: Instance, notice: Noticed) -> None:
         return
     deadline = step.now + instance.offer.notice_s if notice.deadline is None else notice.deadline
     instance.dies_at = deadline
-    count(step, instance, min(deadline, step.now + instance.offer.notice_s))
     left_s = max(deadline - step.now, 0)
+    if notice.planned:
+        instance.evicted = True
+        step.log("notice", f"time limit in {instance.offer.pool}: {left_s:.0f}s left", instance)
+        return
+    count(step, instance, min(deadline, step.now + instance.offer.notice_s))
     if not instance.has_run and not instance.drill:
         # The pool is evicting even new machines, so a replacement there would not last.
         drought.avoid(step, scope_key(instance.offer, instance.market), left_s)

@@ -15,7 +15,7 @@ from supervisor.core.machines.pools import (
     claims,
     scope_key,
 )
-from supervisor.core.observations import CallFailed, Launched, LaunchRefused
+from supervisor.core.observations import CallFailed, Launched, LaunchRefused, Queued
 from supervisor.core.spec import Market
 from supervisor.core.state import (
     Instance,
@@ -47,11 +47,26 @@ def request(step: Step, offer: PoolOffer, market: Market, count: int) -> None:
             step.log("requested", f"asking for {offer.pool} ({market})", instance)
 
 
-def confirm(step: Step, instance: Instance, launched_at: float) -> None:
+def presume(step: Step, instance: Instance, alive_at: float) -> None:
+    """The machine exists, though its cloud has not yet said since when."""
+    was_queued = instance.queued_until is not None
+    _confirm(step, instance, alive_at - instance.offer.boot_s if was_queued else 0)
+
+
+def _date_start(step: Step, instance: Instance, at: float) -> None:
+    instance.launched_at = min(max(at, instance.queued_until or instance.requested_at), step.now)
+    if instance.queued_until is not None:
+        instance.requested_at = instance.launched_at
+
+
+def _confirm(step: Step, instance: Instance, launched_at: float) -> None:
     if not instance.apply("launch"):
         return
-    instance.launched_at = min(max(launched_at, instance.requested_at), step.now)
-    instance.confirmed_at = step.now
+    _date_start(step, instance, launched_at)
+    instance.confirmed_at, instance.queue_reason = step.now, ""
+    for other in step.job.instances:
+        if other.state == "parked" and other.place == instance.place and instance.usable:
+            other.apply("recall")
     # A termination sent before the machine existed found nothing to remove.
     instance.call_at, instance.failed_calls, instance.failing_since = 0, 0, None
     for scope in SCOPES:
@@ -70,7 +85,29 @@ def on_launched(step: Step, seen: Launched) -> None:
             return  # the launch is sent again, and its reply says whether it worked
     if instance := instance or _adopt_stray(step, seen):
         instance.cloud_id = seen.cloud_id or instance.cloud_id
-        confirm(step, instance, seen.at)
+        if isinstance(seen, Queued):
+            _on_queued(step, instance, seen)
+            return
+        _confirm(step, instance, seen.at)
+        if instance.queued_until is not None and instance.repriced_at is None:
+            _date_start(step, instance, seen.at)  # in place of what was presumed
+        instance.queued_until = None
+
+
+def _on_queued(step: Step, instance: Instance, seen: Queued) -> None:
+    """The pool does not cool down for other jobs: each of them wants its own place in the queue."""
+    job, at = step.job, min(seen.at, step.now)
+    if instance.apply("queue"):
+        instance.failed_calls, instance.failing_since, instance.error = 0, None, ""
+        why = f": {seen.reason}" if seen.reason else ""
+        step.log("queued", f"queued in {instance.offer.pool} ({instance.market}){why}", instance)
+    if instance.exists or at < (instance.queued_until or 0):
+        return
+    instance.queued_at = instance.queued_at or step.now
+    instance.queued_until, instance.queue_reason = at, seen.reason
+    if instance.is_queued:
+        key = scope_key(instance.offer, instance.market)
+        job.drought.refusals = {**job.drought.refusals, key: Refusal("queued", seen.reason)}
 
 
 def _adopt_stray(step: Step, seen: Launched) -> Instance | None:
@@ -93,6 +130,8 @@ def _adopt_stray(step: Step, seen: Launched) -> Instance | None:
         launched_at=since,
         confirmed_at=step.now,
     )
+    if isinstance(seen, Queued):
+        stray = replace(stray, state="queued", launched_at=None, confirmed_at=None)
     job.instances.append(stray)
     endings.release(step, stray, "it turned up after we had finished with it")
     return stray

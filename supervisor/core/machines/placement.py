@@ -70,6 +70,8 @@ def free_at(step: Step, offer: PoolOffer, market: Market) -> float:
     keys = [scope_key(offer, market, scope) for scope in SCOPES]
     if any(quotas.is_behind(step, key) for key in keys):
         return math.inf  # its permit will wake it
+    if any(i.state == "parked" and i.place == (offer.pool, market) for i in step.job.instances):
+        return math.inf  # it is being asked already
     return max(max(pool_stats.get(key, UNKNOWN).cooldown_until, avoid.get(key, 0)) for key in keys)
 
 

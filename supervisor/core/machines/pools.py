@@ -23,6 +23,7 @@ Cause = Literal[
     "misconfigured",
     "no_answer",
     "boot_failed",
+    "queued",
 ]
 
 CAUSE_WORDS: dict[Cause, str] = {
@@ -34,6 +35,7 @@ CAUSE_WORDS: dict[Cause, str] = {
     "misconfigured": "misconfigured",
     "no_answer": "no answer",
     "boot_failed": "boot failed",
+    "queued": "queued",
 }
 
 
@@ -71,6 +73,8 @@ class PoolOffer(Struct, frozen=True, kw_only=True, omit_defaults=True):
     disk_price: float = 0  # dollars an hour, beside the machine's price
     upload_per_gb: float = 0  # egress from this pool to the bucket
     download_per_gb: float = 0  # and from the bucket to this pool
+    queue_patience_s: float = 0  # after which a queued request is no reason not to ask others
+    has_launch_tokens: bool = True  # or a launch is sent at most once
 
     def price(self, market: Market) -> float | None:
         return self.spot_price if market == "spot" else self.on_demand_price

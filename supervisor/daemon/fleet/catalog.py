@@ -11,6 +11,7 @@ import structlog
 
 from providers import base
 from supervisor.core.machines.pools import PoolOffer
+from supervisor.core.observations import Launched, Queued
 from supervisor.daemon.batches import Mapper
 from supervisor.daemon.fleet.bucket_access import BucketAccess
 from supervisor.daemon.fleet.clouds import Clouds
@@ -22,6 +23,7 @@ from workers.storage.bucket import Bucket, BucketError
 OFFERS_PREFIX = "offers/"
 FRESH_S = base.OFFERS_LAST_S
 RETRY_S = 30
+MAX_REASON = 300
 
 log = structlog.get_logger()
 
@@ -75,6 +77,21 @@ def place_of(pool: base.Pool) -> PoolOffer:
 
 def pool_of(offer: PoolOffer) -> base.Pool:
     return base.Pool(offer.provider, offer.region, offer.zone, offer.instance_type)
+
+
+def sighting(machine: base.Machine, offer: PoolOffer, asked_at: float) -> Launched:
+    """What the core is told of a machine that a launch or a listing shows."""
+    seen = Launched(
+        instance=machine.instance,
+        offer=offer,
+        market=machine.market,
+        at=machine.launched_at,
+        cloud_id=machine.cloud_id,
+    )
+    if machine.state != "queued":
+        return seen
+    waiting = {"at": max(asked_at, machine.launched_at), "reason": machine.reason[:MAX_REASON]}
+    return Queued(**msgspec.structs.asdict(seen) | waiting)
 
 
 class Catalog:
@@ -274,6 +291,8 @@ class Catalog:
             disk_price=offer.disk_price,
             upload_per_gb=upload_per_gb,
             download_per_gb=download_per_gb,
+            queue_patience_s=offer.queue_patience_s,
+            has_launch_tokens=self._clouds.providers[offer.pool.provider].traits.has_launch_tokens,
         )
 
 

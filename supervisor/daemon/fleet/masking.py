@@ -111,7 +111,10 @@ class _Masked:
 
     def launch(self, pool: Any, request: Any, job_key: str) -> Any:
         with self._guard(job_key):
-            return self._provider.launch(pool, request, job_key)
+            machine = self._provider.launch(pool, request, job_key)
+        if machine.reason:
+            return replace(machine, reason=self._masker.mask(machine.reason, job_key))
+        return machine
 
     def events(self, region: str) -> Iterator[Any]:
         with self._guard():

@@ -165,7 +165,9 @@ class Trial:
             news = parts.records.events(self.id, self._revision, record.revision)
             self._events += [event for _, event in news]
             self._revision = record.revision
-        self._regions.update(i.offer.region for i in record.job.instances if i.exists)
+        self._regions.update(
+            i.offer.region for i in record.job.instances if i.exists or i.queued_at
+        )
         return record.job
 
     def _first(self, *kinds: str) -> Event | None:

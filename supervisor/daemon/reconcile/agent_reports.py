@@ -71,7 +71,12 @@ def _observation(report: protocol.Report, skew_s: float) -> Reported:
     notice = ending = None
     if report.notice:
         deadline = when(report.notice.deadline)
-        notice = Noticed(instance=report.instance, kind=report.notice.kind, deadline=deadline)
+        notice = Noticed(
+            instance=report.instance,
+            kind=report.notice.kind,
+            deadline=deadline,
+            planned=report.notice.planned,
+        )
     if report.exit:
         ending = Exit(
             kind=report.exit.kind,

@@ -12,7 +12,7 @@ from supervisor.core import observations as seen
 from supervisor.core.effects import Effect
 from supervisor.core.machines.pools import SCOPES, UNKNOWN, scope_key
 from supervisor.core.state import Instance, Job
-from supervisor.daemon.fleet.catalog import pool_of
+from supervisor.daemon.fleet.catalog import pool_of, sighting
 from supervisor.daemon.fleet.clouds import Clouds
 from supervisor.daemon.fleet.masking import AdapterError
 from supervisor.daemon.fleet.pool_stats import PoolStatsStore
@@ -107,6 +107,10 @@ class Performer:
             return None if replayed else self._refusal_since(instance)
 
         try:
+            if not self._clouds.get(offer.provider).traits.has_launch_tokens:
+                store_first = True
+                if replayed:  # the listing finds the machine, if there is one
+                    raise base.OutcomeUnknown("the request is sent only once, and had no answer")
             wait = self._clouds.take_launch_turn
             if refusal := objection() or wait(offer.provider, offer.region, objection):
                 return refusal
@@ -131,14 +135,9 @@ class Performer:
             request = protocol.decode(stored, StoredLaunch).request
             request = self._builder.filled_in(provider, request, self._bucket, job, instance)
             job_key = self._builder.key_for(provider, job, instance.id)
+            sent_at = self._clock()
             machine = provider.launch(pool_of(offer), request, job_key)
-            result: seen.Observation = seen.Launched(
-                instance=instance.id,
-                offer=offer,
-                market=instance.market,
-                at=machine.launched_at,
-                cloud_id=machine.cloud_id,
-            )
+            result: seen.Observation = sighting(machine, offer, sent_at)
         except BucketError:
             raise
         except Exception as error:

@@ -1,5 +1,6 @@
 """Compares one region's machines with what the jobs believe."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
@@ -7,10 +8,10 @@ import structlog
 from msgspec.structs import replace
 
 from providers.base import Machine, ProviderError
-from supervisor.core.observations import Gone, Launched, Observation
-from supervisor.core.state import Instance, split_instance_id
+from supervisor.core.observations import Gone, Launched, Noticed, Observation
+from supervisor.core.state import Instance, Job, split_instance_id
 from supervisor.daemon.batches import Mapper
-from supervisor.daemon.fleet.catalog import place_of
+from supervisor.daemon.fleet.catalog import MAX_REASON, place_of, sighting
 from supervisor.daemon.fleet.clouds import Clouds
 from supervisor.daemon.own_conditions import OwnConditions
 from supervisor.daemon.reconcile.agent_reports import last_report
@@ -24,6 +25,9 @@ PAGE_AFTER_S = 600
 SWEEP_EVERY_S = 300
 NAMED_IN_A_PAGE = 5
 LONGEST_TRIAL_S = 7200
+QUEUE_NEWS_EVERY_S = 60  # each is a write to the job's record
+TWINS_LIMIT_S = 300  # for the second of two machines with one id to boot and remove itself
+_BY_COST = ("gone", "stopped", "queued", "alive")
 
 log = structlog.get_logger()
 
@@ -50,6 +54,7 @@ class ListingSource:
         self._failing_since: float | None = None
         self._untracked: set[str] = set()
         self._listed: set[str] = set()
+        self._twins_since: dict[str, float] = {}
         self._sweep_at = 0.0
 
     def tick(self) -> None:
@@ -67,7 +72,8 @@ class ListingSource:
                     machine = machines.pop(instance.id, None)
                     if machine or instance.id in self._listed:
                         listed.add(instance.id)
-                    found += [(job, seen) for seen in self._compare(instance, machine, began)]
+                    news = self._compare(record.job, instance, machine, began)
+                    found += [(job, seen) for seen in news]
         others = [m for m in machines.values() if job_of_instance(m.instance) not in unreadable]
         found += self._strays([m for m in others if m.state != "gone"], records)
         parts.store.post(list(parts.urgent_map(self._envelope, found)), began)
@@ -91,27 +97,59 @@ class ListingSource:
             raise
         self._failing_since = None
         self._conditions.clear("cloud_unreachable", self.place)
-        # Should two ever share an id, the one that still costs money is the one to know about.
-        return {m.instance: m for m in sorted(machines, key=lambda m: m.state != "gone")}
+        counts = Counter(machine.instance for machine in machines if machine.state != "gone")
+        twins = (name for name, count in counts.items() if count > 1)
+        self._twins_since = {name: self._twins_since.get(name, began) for name in twins}
+        # Of two that share an id, the one that still costs money is the one to know about.
+        return {m.instance: m for m in sorted(machines, key=lambda m: _BY_COST.index(m.state))}
 
     def _compare(
-        self, instance: Instance, machine: Machine | None, began: float
+        self, job: Job, instance: Instance, machine: Machine | None, began: float
     ) -> Iterator[Observation]:
         if machine is None:
-            known_since = instance.confirmed_at or instance.released_at
-            old = known_since is not None and began > known_since + self._provider.listing_lag_s
+            known_since = instance.confirmed_at or instance.queued_at or instance.released_at
             # A young machine may drop out of a listing and return. For one that we are removing
             # anyway, that mistake costs nothing: it comes back as a stray, and is removed again.
-            if old or (instance.terminating and instance.id in self._listed):
+            if self._is_old(known_since, began) or (
+                instance.terminating and instance.id in self._listed
+            ):
                 yield Gone(instance=instance.id)
             return
-        if instance.launched_at is None:
-            # A machine shows while its launch is under way, and that launch may yet be refused.
-            if not instance.failed_calls and instance.released_at is None:
-                return
-            yield _launched(machine)
-        now_free = not machine.billed and instance.billed_until is None
+        if instance.state == "requested" and not instance.failed_calls:
+            return  # a machine shows while its launch is under way, and that may yet be refused
+        is_undated = instance.launched_at is None or instance.queued_until is not None
+        has_started = machine.state == "alive" or machine.launched_at > (instance.queued_until or 0)
+        if machine.state == "queued":
+            yield from self._compare_queued(job, instance, machine, began)
+        elif is_undated and has_started:
+            yield _sighted(machine, began)
+        yield from self._ending(instance, machine, began)
+
+    def _is_old(self, known_since: float | None, began: float) -> bool:
+        return known_since is not None and began > known_since + self._provider.listing_lag_s
+
+    def _compare_queued(
+        self, job: Job, instance: Instance, machine: Machine, began: float
+    ) -> Iterator[Observation]:
+        if instance.exists:
+            if self._is_old(instance.confirmed_at, began) and not instance.released:
+                reason = "its provider put it back in the queue"
+                yield Gone(
+                    instance=instance.id, evicted=True, lingers=True, billed=False, reason=reason
+                )
+            return
+        is_due = began >= (instance.queued_until or 0) + QUEUE_NEWS_EVERY_S
+        has_new_reason = machine.reason[:MAX_REASON] != instance.queue_reason
+        # A budget takes the request to have started when it was last seen here.
+        is_watched = job.spec.budget is not None and instance.price > 0
+        tells_why = has_new_reason and instance.is_queued and (is_due or not instance.queue_reason)
+        if instance.queued_until is None or (is_due and is_watched) or tells_why:
+            yield _sighted(machine, began)
+
+    def _ending(self, instance: Instance, machine: Machine, began: float) -> Iterator[Observation]:
+        now_free = not machine.billed and instance.exists and instance.billed_until is None
         is_news = instance.released_at is None or now_free
+        twins_since = self._twins_since.get(instance.id)
         if machine.state == "gone" or (machine.state == "stopped" and is_news):
             yield Gone(
                 instance=instance.id,
@@ -120,6 +158,20 @@ class ListingSource:
                 lingers=machine.state == "stopped",
                 billed=machine.billed,
                 reason=machine.reason,
+            )
+        elif twins_since is not None:
+            # Nothing here tells which of the two runs the job, so both go.
+            if began > twins_since + TWINS_LIMIT_S and not instance.released:
+                reason = "its provider made two machines for one request"
+                yield Gone(instance=instance.id, evicted=False, lingers=True, reason=reason)
+        elif (
+            machine.state == "alive" and machine.dies_at and (instance.usable or instance.is_queued)
+        ):
+            yield Noticed(
+                instance=instance.id,
+                kind="eviction",
+                deadline=machine.dies_at,
+                planned=machine.planned_end,
             )
 
     def _envelope(self, found: tuple[str, Observation]) -> tuple[str, Envelope]:
@@ -140,7 +192,7 @@ class ListingSource:
         for machine in twice:
             job, number = split_instance_id(machine.instance) or ("", 0)
             if job in records and number <= records[job].job.launch_count:
-                ours.append((job, _launched(machine)))
+                ours.append((job, _sighted(machine, self._parts.clock())))
             elif not self._is_on_trial(job, machine):
                 unknown.append(machine.cloud_id)
         if unknown:
@@ -159,12 +211,5 @@ class ListingSource:
         return job.startswith(TRIAL_PREFIX) and age_s < LONGEST_TRIAL_S
 
 
-def _launched(machine: Machine) -> Launched:
-    return Launched(
-        instance=machine.instance,
-        offer=place_of(machine.pool),
-        market=machine.market,
-        at=machine.launched_at,
-        cloud_id=machine.cloud_id,
-        listed=True,
-    )
+def _sighted(machine: Machine, at: float) -> Launched:
+    return replace(sighting(machine, place_of(machine.pool), at), listed=True)

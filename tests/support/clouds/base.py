@@ -34,6 +34,7 @@ class CloudHarness(ABC):
     is_free = False  # both prices are 0
     queues = False  # a launch may be "queued" at first, and in a full pool stays so
     gives_notice = True
+    notice_is_event = False  # it reaches the controller by `Provider.events`, and not the machine
     removes_itself = True  # or it is "stopped" when its script ends, until it is terminated
 
     def __init__(self, folder, run_guests=False):
