@@ -2,6 +2,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: install install-dev install-trainers redis demo lint test test-system test-trainers test-vm
+.PHONY: test-clusters
 
 install: redis .venv/.project
 install-dev: redis .venv/.dev
@@ -27,6 +28,12 @@ test-system: install-dev
 # Needs GROMACS, which the same script installs.
 test-trainers: install-trainers
 	.venv-trainers/bin/pytest -q -n 3 --dist worksteal -m trainers
+
+# Needs root, and what scripts/install-cluster-tools.sh installs. Both clusters and the daemons share
+# this network namespace. `ARGS='-m clusters_ci'` runs one case on each.
+test-clusters: install-dev
+	unshare -n sh -c 'ip link set lo up && exec "$$@"' offline \
+		.venv/bin/pytest -v --durations=0 -m clusters tests/clusters $(ARGS)
 
 # Needs root on Debian. The guests see only the loopback of this network namespace.
 test-vm: install-dev .vm/.built

@@ -7,7 +7,7 @@ COPY providers providers
 COPY supervisor supervisor
 COPY workers workers
 RUN python -m venv /opt/spot-supervisor \
-    && /opt/spot-supervisor/bin/pip install --no-cache-dir ".[apprise]"
+    && /opt/spot-supervisor/bin/pip install --no-cache-dir ".[apprise,kubernetes]"
 
 FROM python:3.12-slim-bookworm
 # Redis serves a daemon that is given no `redis` URL. tini reaps the local provider's instances.

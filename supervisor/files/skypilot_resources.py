@@ -19,7 +19,8 @@ _DEFAULT_GB_PER_CPU = 4
 # GCP refuses a disk that is smaller than its image, and this is our default there.
 _LEAST_DISK_GB = 150
 
-_OWN_CLUSTERS = ("kubernetes", "k8s", "slurm", "ssh")
+_OWN_CLUSTERS = ("kubernetes", "slurm", "ssh")
+_SYNONYMS = {"k8s": "kubernetes"}
 _IMAGE_SHAPES = {
     "aws": "ami-[0-9a-f]+",
     "gcp": "projects/.+",
@@ -161,7 +162,8 @@ def _labels(sky: SkyResources, notes: list[str]) -> dict[str, str]:
 def _parts(sky: SkyCandidate) -> list[str]:
     """Cloud, region and zone, each empty where any will do."""
     parts = sky.infra.split("/") if sky.infra else [sky.cloud, sky.region, sky.zone]
-    return [(part or "").strip("* ").lower() for part in [*parts, "", ""][:3]]
+    cloud, *rest = ((part or "").strip("* ").lower() for part in [*parts, "", ""][:3])
+    return [_SYNONYMS.get(cloud, cloud), *rest]
 
 
 def _is_foreign(sky: SkyCandidate) -> bool:
@@ -181,6 +183,9 @@ def _is_supported(sky: SkyCandidate, notes: list[str]) -> bool:
 
 def _infra(sky: SkyCandidate, notes: list[str]) -> list[str]:
     cloud, region, zone = _parts(sky)
+    if cloud in _OWN_CLUSTERS and region:
+        notes.append(f"resources: {shown(region)} was left out; the daemon has one {cloud} cluster")
+        region = zone = ""
     if zone and not region and (match := re.fullmatch(r"(.+[0-9])-?[a-z]", zone)):
         region = match[1]
     if region and not cloud:
@@ -296,11 +301,12 @@ def _image(candidates: list[SkyResources], notes: list[str]) -> tuple[str | None
                 "set resources.infra"
             )
         own_containers, own_machines = [], []
+        is_pod = _parts(each)[0] == "kubernetes"
         for region, image in by_region.items():
             label = f"resources.image_id: {shown(image)}"
             if image.startswith("skypilot:"):
                 notes.append(f"{label} is SkyPilot's own and was left out")
-            elif image.startswith("docker:") or region == "docker":
+            elif image.startswith("docker:") or region == "docker" or is_pod:
                 own_containers.append(image.removeprefix("docker:"))
             elif not _cloud_of(image) and re.search("[:/]" if _is_foreign(each) else ":", image):
                 notes.append(f"{label} was taken to be a container's image")

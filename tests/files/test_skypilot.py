@@ -240,7 +240,7 @@ def test_choices_merge_and_inherit_and_the_widening_is_named(converted):
           ordered:
             - {cloud: AWS, region: us-east-1, accelerators: A10G:0.5, disk_size: 100}
             - {zone: us-central1-a, use_spot: false, disk_size: 200}
-            - {infra: k8s/mine, accelerators: T4}
+            - {infra: lambda/mine, accelerators: T4}
     """)
     assert job.resources.infra == ("aws/us-east-1", "gcp/us-central1/us-central1-a")
     assert [str(each) for each in job.resources.accelerators] == ["A10G:1", "L4:1"]
@@ -248,7 +248,7 @@ def test_choices_merge_and_inherit_and_the_widening_is_named(converted):
     assert job.policy.on_demand_after is not None
     for words in (
         "order of choices",
-        "'k8s'",
+        "'lambda'",
         "any mix of their accelerators and infra",
         "rounded",
     ):
@@ -321,3 +321,9 @@ def test_an_azure_source_keeps_its_storage_account(converted):
     source = "https://mydata.blob.core.windows.net/corpus/v2"
     job, _ = converted(f"run: ls\nfile_mounts: {{/data: {{source: '{source}', mode: COPY}}}}")
     assert job.file_mounts == {"/data": "az://corpus@mydata/v2"}
+
+
+def test_a_task_for_kubernetes_stays_there_without_its_contexts_name(converted):
+    job, notes = converted("run: x\nresources: {infra: k8s/my-context, image_id: python}")
+    assert (job.resources.infra, job.container.image) == (("kubernetes",), "python")
+    assert "'my-context' was left out" in notes

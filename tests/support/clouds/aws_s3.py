@@ -34,15 +34,20 @@ class _Quiet(WSGIRequestHandler):
 class LoopbackS3:
     """`options` holds no credentials, so that a guest has to use its machine's identity."""
 
+    def __init__(self, host="127.0.0.1"):
+        """`host` may also be an address in a test's own network namespace."""
+        self._host = host
+
     def __enter__(self):
         self.calls = []
         self.intercept = lambda: None  # may give a response, to send in place of moto's
         self.name = f"bucket-{uuid.uuid4().hex}"
         self.url = f"s3://{self.name}"
         self._moto = create_backend_app("s3")
-        self._server = make_server("127.0.0.1", 0, self._app, True, request_handler=_Quiet)
+        self._server = make_server(self._host, 0, self._app, True, request_handler=_Quiet)
         threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()
-        self.options = {"endpoint": f"http://127.0.0.1:{self._server.port}", "region": "us-east-1"}
+        endpoint = f"http://{self._host}:{self._server.port}"
+        self.options = {"endpoint": endpoint, "region": "us-east-1"}
         self.credentials = {"access_key_id": "CONTROLLERKEY", "secret_access_key": "testing"}
         create = urllib.request.Request(f"{self.options['endpoint']}/{self.name}", method="PUT")
         urllib.request.urlopen(create).close()
