@@ -29,11 +29,15 @@ test-system: install-dev
 test-trainers: install-trainers
 	.venv-trainers/bin/pytest -q -n 3 --dist worksteal -m trainers
 
-# Needs root, and what scripts/install-cluster-tools.sh installs. Both clusters and the daemons share
-# this network namespace. `ARGS='-m clusters_ci'` runs one case on each.
-test-clusters: install-dev
+# Needs root on Debian, and micromamba. Both clusters and the daemons share this network namespace.
+# `ARGS='-m clusters_ci'` runs one case on each.
+test-clusters: install-dev .tools/.clusters
 	unshare -n sh -c 'ip link set lo up && exec "$$@"' offline \
-		.venv/bin/pytest -v --durations=0 -m clusters tests/clusters $(ARGS)
+		.venv/bin/pytest -v --durations=0 -rsfE -m clusters tests/clusters $(ARGS)
+
+.tools/.clusters: scripts/install-cluster-tools.sh
+	scripts/install-cluster-tools.sh
+	@touch $@
 
 # Needs root on Debian. The guests see only the loopback of this network namespace.
 test-vm: install-dev .vm/.built

@@ -19,9 +19,7 @@ from providers.kubernetes.settings import Settings
 try:
     from kubernetes import client, config
 except ImportError as error:
-    raise Misconfigured(
-        "its client is not installed; run pip install 'spot-supervisor[kubernetes]'"
-    ) from error
+    raise Misconfigured("its client is missing; install spot-supervisor[kubernetes]") from error
 
 Object = dict[str, Any]
 _TIMEOUTS_S = (5, 30)  # to connect, and to read

@@ -277,7 +277,7 @@ def test_without_the_extra_the_error_says_what_to_install():
     program = "import sys; sys.modules['kubernetes'] = None; import providers.kubernetes.provider"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "Misconfigured" in done.stderr
-    assert "pip install 'spot-supervisor[kubernetes]'" in done.stderr
+    assert "install spot-supervisor[kubernetes]" in done.stderr
 
 
 def test_the_shipped_role_grants_what_doctor_asks_for_and_no_more():

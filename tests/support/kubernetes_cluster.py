@@ -13,6 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
@@ -78,6 +79,8 @@ class KubernetesCluster:
 
     def __enter__(self):
         require_private_network()
+        if ":memory:" not in Path("/proc/self/cgroup").read_text():
+            pytest.skip("the Kubernetes rig needs a host with cgroup v1")
         assert (_PROGRAMS / "kubelet").exists(), "run scripts/install-cluster-tools.sh first"
         with ExitStack() as stack:
             self._write_files()
@@ -278,7 +281,6 @@ def _make_cgroups(stack):
         if "cpu" in controllers.split(","):  # or its dozen processes would count as one
             (child / "cpu.shares").write_text(str(12 * 1024))
         cgroups[controllers.replace("name=", "none,name=")] = child
-    assert "memory" in cgroups, "the Kubernetes rig needs a host with cgroup v1"
     return cgroups
 
 

@@ -206,7 +206,8 @@ class SlurmCluster:
         script = "\n".join([*login_node, f"exec {shlex.join(inner)}"])
         with (self.folder / "slurm.log").open("a") as log:
             self._holder = subprocess.Popen(
-                ["unshare", "--mount", "--uts", "sh", "-ec", script],
+                # If the tests are killed, so is the cluster.
+                ["setpriv", "--pdeathsig=KILL", "unshare", "--mount", "--uts", "sh", "-ec", script],
                 env={"PATH": f"{PATH}:/usr/sbin", "SLURM_CONF": "/etc/slurm/slurm.conf"},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
