@@ -33,8 +33,9 @@ _REQUEST_LIMIT = timedelta(hours=6)
 _STALL_S = 60.0
 _SLOWEST_UPLOAD_BYTES_PER_S = 128 << 10
 _CONTENTION_LIMIT_S = 10
-# A multipart upload that is cut short is billed and invisible, so only huge files use one.
-_MULTIPART_FROM_BYTES = 256 << 20
+# A multipart upload that is cut short is billed and invisible, but any other holds the whole file
+# in memory. This is about what one has in flight.
+_MULTIPART_FROM_BYTES = 64 << 20
 _STREAM_BYTES = 1 << 20
 # S3, Azure and GCS answer 404 for a missing bucket too. Only the body tells the two apart.
 _NO_BUCKET = re.compile("NoSuchBucket|ContainerNotFound|specified bucket does not exist")
@@ -263,7 +264,7 @@ class _Cloud:
     def put(self, key: str, data: bytes | memoryview | Path, overwrite: bool) -> None:
         size_bytes = data.stat().st_size if isinstance(data, Path) else memoryview(data).nbytes
         huge = isinstance(data, Path) and size_bytes > _MULTIPART_FROM_BYTES
-        store = self._store_for_upload(min(size_bytes, _MULTIPART_FROM_BYTES))
+        store = self._store_for_upload(_MULTIPART_FROM_BYTES if huge else size_bytes)
         mode: PutMode = "overwrite" if overwrite else "create"
         _outlast_contention(lambda: store.put(key, data, mode=mode, use_multipart=huge))
 
