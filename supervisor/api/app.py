@@ -28,6 +28,7 @@ from supervisor.api.access import authorise
 from supervisor.api.common import TheDaemon
 from supervisor.api.gate import Gate
 from supervisor.api.job_index import JobIndex
+from supervisor.api.spool import Spool
 from supervisor.daemon.errors import DecisionFailed, NotFound, RequestError, WrongState
 from supervisor.daemon.reconcile.reconciler import Contended
 from supervisor.daemon.service import Daemon
@@ -99,6 +100,7 @@ def create_app(daemon: Daemon, token: str | None) -> FastAPI:
     app.state.daemon = daemon
     app.state.cloud_events = CloudEvents(daemon.context)
     app.state.index = JobIndex(daemon.context.mirror, daemon.context.bucket)
+    app.state.spool = Spool()
     app.state.metrics = metrics.registry(daemon, app.state.index)
     app.include_router(health)
     app.include_router(dashboard.router)

@@ -1,18 +1,13 @@
 """Submitting jobs and steering them."""
 
-import hashlib
-import shutil
-import tempfile
-from pathlib import Path
-
 from fastapi import APIRouter, Request
 
 from supervisor.api import bodies, schemas, views
 from supervisor.api.common import TheCaller, TheContext, TheIndex, TheTarget
 from supervisor.api.job_index import JobIndex
+from supervisor.api.spool import Spool
 from supervisor.api.threads import asks_a_cloud, in_bulk, uploading
 from supervisor.daemon.context import Context
-from supervisor.daemon.errors import RequestError
 from supervisor.daemon.operations import changes, commands, planning, submission
 from supervisor.daemon.upkeep import archives
 from supervisor.files.job import JobFile
@@ -27,21 +22,10 @@ _BINARY = {
 @router.put("/archives/{sha256}", status_code=204, openapi_extra={"requestBody": _BINARY})
 async def upload_archive(context: TheContext, sha256: schemas.Sha256, request: Request) -> None:
     """Store a workdir, a mount or a checkpoint, as a tar.gz, under its SHA-256."""
-    size_bytes, folder = int(request.headers.get("content-length", 0)), tempfile.gettempdir()
-    if size_bytes > shutil.disk_usage(folder).free:
-        raise RequestError(
-            f"the daemon has no room in {folder} for an upload of {size_bytes >> 20:,} MiB; free "
-            "some, or start it with TMPDIR on a larger disk"
-        )
-    digest = hashlib.sha256()
-    with tempfile.NamedTemporaryFile() as spool:
-        async for chunk in request.stream():
-            digest.update(chunk)
-            spool.write(chunk)
-        spool.flush()
-        if digest.hexdigest() != sha256:
-            raise RequestError("the upload does not have the SHA-256 that names it; send it again")
-        await uploading(archives.store)(context, sha256, Path(spool.name))
+    spool: Spool = request.app.state.spool
+    size_bytes = int(request.headers.get("content-length", 0))
+    async with spool.receive(request.stream(), size_bytes, sha256) as path:
+        await uploading(archives.store)(context, sha256, path)
 
 
 @router.post("/plans")
