@@ -65,6 +65,15 @@ def test_places_and_on_demand_slots_are_passed_on_as_members_end():
     assert active == [("gm1", "spot"), ("gm2", "spot"), ("gm3", "on-demand")]
 
 
+def test_a_member_whose_machine_is_kept_for_a_look_keeps_its_place():
+    array = Array(4, max_parallel=2)
+    crashed, _ = array.deal()
+    crashed.outcome, crashed.machines_kept_until = "failed", 1200
+    assert [job.id for job in array.deal()] == ["gm1"]
+    crashed.machines_kept_until = None
+    assert [job.id for job in array.deal()] == ["gm1", "gm2"]
+
+
 @settings(deadline=None, max_examples=40)
 @given(st.lists(st.floats(0.01, 30), min_size=1, max_size=8), st.integers(1, 8))
 def test_a_group_keeps_to_its_budget_and_finishes_when_there_is_plenty(needs, at_once):

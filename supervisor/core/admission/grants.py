@@ -49,7 +49,9 @@ def decide(
     members = [_holding(job, granted[job.id]) if job.id in granted else job for job in members]
     active = [job for job in members if job.admitted and job.outcome is None]
     waiting = [job for job in members if not (job.admitted or job.outcome or job.id in held)]
-    entering = waiting[: max((group.max_parallel or group.size) - len(active), 0)]
+    # Or a crash at the start would leave a machine for every member, whatever `max_parallel` says.
+    kept = sum(job.outcome is not None and job.machines_kept_until is not None for job in members)
+    entering = waiting[: max((group.max_parallel or group.size) - len(active) - kept, 0)]
 
     allowed: dict[str, float | None]
     if (budget := shared_budget(members)) is None:
