@@ -13,11 +13,10 @@ from starlette.routing import compile_path
 
 from supervisor.alerts.records import Alert, find_alert
 from supervisor.api.caller import Caller
-from supervisor.api.common import TheContext
+from supervisor.api.common import TheContext, find_for
 from supervisor.api.gate import is_open
 from supervisor.core.admission.groups import member_id
 from supervisor.daemon.context import Context
-from supervisor.daemon.operations import commands
 from supervisor.daemon.state.records import JobRecord
 
 Rule = Literal["any user", "job's owner", "alert's owner", "admins"]
@@ -67,7 +66,7 @@ def _rule(request: Request) -> Rule:
 
 
 def _own_job(context: Context, caller: Caller, wanted: str) -> str:
-    target = commands.find(context, wanted)
+    target = find_for(context, caller, wanted, latest=False)
     for job in target.jobs:
         if job.owner != caller.name:
             raise HTTPException(

@@ -44,12 +44,19 @@ async def _caller(request: Request) -> Caller:
 TheCaller = Annotated[Caller, Depends(_caller)]
 
 
+def find_for(context: Context, caller: Caller, wanted: str, *, latest: bool) -> commands.Target:
+    """An admin may change anyone's job, so for a change their own is no safer a guess."""
+    user = caller.name if latest or not caller.admin else None
+    return commands.find(context, wanted, latest=latest, user=user)
+
+
 def _target(
     request: Request,
     context: TheContext,
+    caller: TheCaller,
     job: Annotated[str, Path(description="A job's or a group's id or name.")],
 ) -> commands.Target:
-    return commands.find(context, job, latest=request.method == "GET")
+    return find_for(context, caller, job, latest=request.method == "GET")
 
 
 TheTarget = Annotated[commands.Target, Depends(_target)]

@@ -12,7 +12,7 @@ from redis import RedisError
 from providers.base import CloudEvent, Unsupported
 from providers.local.provider import Adapter as LocalProvider
 from supervisor.api import cost_views, schemas, views
-from supervisor.api.common import JobCursor, Limit, TheContext, TheIndex
+from supervisor.api.common import JobCursor, Limit, TheCaller, TheContext, TheIndex, find_for
 from supervisor.api.job_filters import TheScope
 from supervisor.api.job_index import page_by_rank, page_of
 from supervisor.api.pool_views import pool_views
@@ -109,6 +109,7 @@ def post_event(request: Request, body: schemas.EventRequest) -> schemas.Accepted
 def get_cost(
     *,
     context: TheContext,
+    caller: TheCaller,
     index: TheIndex,
     scope: TheScope,
     job: str = "",
@@ -121,7 +122,7 @@ def get_cost(
     """Of every job, or of one job or group. Only the total of every job includes the retired."""
     if not re.fullmatch("|owner|label:.+", by):
         raise RequestError(f"costs are totalled by `owner` or by `label:KEY`, not {by[:100]!r}")
-    every = commands.find(context, job, latest=True).records if job else index.newest_first()
+    every = find_for(context, caller, job, latest=True).records if job else index.newest_first()
     records, any_retired = scope.within(every), not job and index.has_retired()
     retired = index.retired_cost(records) if any_retired and scope.is_whole else None
     if by:

@@ -6,7 +6,15 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from supervisor.api import job_filters, job_metrics, schemas, steering_routes, views
-from supervisor.api.common import JobCursor, Limit, TheContext, TheIndex, TheTarget
+from supervisor.api.common import (
+    JobCursor,
+    Limit,
+    TheCaller,
+    TheContext,
+    TheIndex,
+    TheTarget,
+    find_for,
+)
 from supervisor.api.job_filters import Metrics, TheScope
 from supervisor.api.job_index import JobIndex, page_by_rank, page_of
 from supervisor.core.state import State
@@ -23,6 +31,7 @@ router.include_router(steering_routes.router)
 def list_jobs(
     *,
     context: TheContext,
+    caller: TheCaller,
     index: TheIndex,
     scope: TheScope,
     state: Annotated[list[State], Query(default_factory=list)],
@@ -35,7 +44,7 @@ def list_jobs(
     """Newest first, without those that were removed. A group's members are listed one by one."""
     if ranked and not group:
         raise RequestError("only a group's members can be ranked; name the group too")
-    every = commands.find(context, group, latest=True).records if group else index.newest_first()
+    every = find_for(context, caller, group, latest=True).records if group else index.newest_first()
     found = [record for record in scope.within(every) if not record.job.removed]
     if search := search.casefold():
         found = [record for record in found if job_filters.matches(record, search)]
@@ -75,14 +84,15 @@ def list_groups(
 @router.get("/find")
 def find_job(
     context: TheContext,
+    caller: TheCaller,
     index: TheIndex,
     job: str,
     latest: Annotated[
-        bool, Query(description="Of several with this name, the live one, or else the newest.")
+        bool, Query(description="Of several with this name, the newest, and live ones first.")
     ] = False,
 ) -> schemas.JobView:
     """As /v1/jobs/{job}, for any name, even one that a path cannot hold."""
-    return _view(context, index, commands.find(context, job, latest=latest))
+    return _view(context, index, find_for(context, caller, job, latest=latest))
 
 
 @router.get("/jobs/{job}")

@@ -45,8 +45,8 @@ class Client:
     """Talks to one daemon: that of `url`, of the state folder `home`, or else of the environment.
 
     Every `job` is an id or a name, of a job or of a group. Where several jobs have had a name, a
-    call that reads takes the live one or else the newest. If several are live, or the call changes
-    a job, it raises Conflict.
+    call that reads takes the newest live one or else the newest, and a call that changes a job
+    raises Conflict. If you have jobs of that name, other users' count only for an admin's change.
 
     A request that a busy daemon turns away is repeated for `patience_s`. Calls that wait or follow
     ride out an outage of up to `outage_s`. `on_outage` is called as either wait begins. A client

@@ -127,6 +127,24 @@ def test_a_group_and_its_members_are_their_owner_s_by_id_and_by_name(team):
     assert team.ask("owner", "POST", "/v1/jobs/grid/cancel").json()["state"] == "cancelled"
 
 
+def test_a_name_means_the_caller_s_own_job_but_an_admin_changes_none_by_guessing(team):
+    jobs = {who: team.submit(who, name="fit") for who in ("owner", "other", "boss")}
+    for who, job in jobs.items():
+        for path in ("/v1/jobs/fit", "/v1/find?job=fit&latest=true"):
+            assert team.ask(who, "GET", path).json()["id"] == job
+        assert [row["id"] for row in team.ask(who, "GET", "/v1/cost?job=fit").json()["items"]] == [
+            job
+        ]
+    assert team.ask("owner", "GET", "/v1/find?job=fit").json()["id"] == jobs["owner"]
+    assert team.ask("boss", "GET", "/v1/find?job=fit").status_code == 409
+    assert team.ask("boss", "POST", "/v1/jobs/fit/cancel").status_code == 409
+    assert team.ask("owner", "POST", "/v1/jobs/fit/cancel").json()["id"] == jobs["owner"]
+    assert team.ask("owner", "GET", "/v1/jobs/fit").json()["id"] == jobs["owner"]
+    for who in ("other", "boss"):
+        assert team.ask(who, "GET", "/v1/jobs/fit").json()["state"] == "pending"
+        team.ask(who, "POST", f"/v1/jobs/{jobs[who]}/cancel").raise_for_status()
+
+
 def test_a_job_stays_its_owner_s_when_an_admin_resumes_it(team):
     job = team.submit("owner")
     team.ask("boss", "POST", f"/v1/jobs/{job}/cancel").raise_for_status()

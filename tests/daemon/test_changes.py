@@ -11,6 +11,8 @@ from supervisor.daemon.operations.versions import NewFile
 from supervisor.files.job import JobFile
 from tests.support.stepped_daemon import Crash, SteppedDaemon
 from workers.storage import protocol
+from workers.storage.bucket import BucketError
+from workers.storage.checkpoints.records import BRANCHED, Layout
 
 NO_UPLOADS = Uploads(None, {})
 
@@ -232,3 +234,58 @@ def test_a_reused_name_means_the_live_job_or_else_the_newest_for_readers_only(de
         desk.find("train")
     commands.cancel(desk.context, desk.find(live))
     assert desk.find("train", latest=True).id == newest
+
+
+def test_of_several_live_jobs_with_one_name_a_reader_gets_the_newest(desk):
+    desk.send()
+    desk.now += 1
+    newest_live = desk.send()
+    desk.now += 1
+    desk.cancelled()
+    assert desk.find("train", latest=True).id == newest_live
+
+
+def test_a_parents_name_means_the_submitters_own_job_before_a_namesake(desk):
+    anns = desk.cancelled(name="pretrain")
+    desk.now += 1
+    bobs = desk.send(name="pretrain", user="bob")
+    mount = {"file_mounts": {"model": "job://pretrain/checkpoint"}}
+    for user, parent in (("ann", anns), ("bob", bobs), ("cy", bobs)):
+        assert desk.record(desk.send(user=user, **mount)).job.spec.after == (parent,)
+    desk.resume(child := desk.cancelled(), mount)
+    assert desk.record(child).job.spec.after == (anns,)
+
+
+def test_a_file_whose_mount_now_names_another_job_is_warned_of(desk):
+    first = desk.cancelled(name="pretrain")
+    mount = {"file_mounts": {"model": "job://pretrain/output"}}
+    child = desk.cancelled(**mount)
+    assert desk.resume(child, mount) == []
+    desk.now += 1
+    second = desk.send(name="pretrain")
+    assert (
+        f"model came from {first} and now comes from {second}"
+        in desk.update_code(child, **mount)[0]
+    )
+
+
+def test_a_copy_that_fails_spares_what_a_repeat_of_its_submit_has_stored(desk, monkeypatch):
+    """Two run at once when the first one's lease on their key is lost, as with Redis."""
+    start, child = submission.OtherJob(desk.cancelled()), "j" + "1" * 12
+    keys = Layout(child)
+
+    def submit_failing_after(*stored):
+        def branch(*_):
+            for key in stored:
+                desk.bucket.put(key, b"{}")
+            raise BucketError("timed out")
+
+        monkeypatch.setattr(submission, "branch", branch)
+        with pytest.raises(BucketError):
+            submission.submit(desk.context, desk.file(), {}, NO_UPLOADS, child, start=start)
+        return {key for key in stored if desk.bucket.stat(key)}
+
+    monkeypatch.setattr(submission.catalog, "find_commit", lambda *_: None)
+    assert submit_failing_after(keys.blobs + "pack") == set()
+    whole = {keys.blobs + "pack", keys.commit(BRANCHED)}
+    assert submit_failing_after(*whole) == whole

@@ -134,7 +134,7 @@ def _live(parts: Parts, target: Target, *, may_be_none: bool = False) -> list[Jo
 def _take_file(
     parts: Parts, target: Target, first: JobRecord, new: NewFile
 ) -> tuple[versions.Source, list[str]]:
-    new = new._replace(file=dependencies.resolve(parts, new.file, target))
+    new = new._replace(file=dependencies.resolve(parts, new.file, first.job.owner, target))
     warnings = planning.plan(parts, new.file, first.job).warnings
     return versions.from_file(parts, first, new, parts.clock()), warnings
 

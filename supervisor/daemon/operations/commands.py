@@ -66,10 +66,11 @@ class Target(NamedTuple):
         return self.records[0]
 
 
-def find(parts: Parts, wanted: str, *, latest: bool = False) -> Target:
+def find(parts: Parts, wanted: str, *, latest: bool = False, user: str | None = None) -> Target:
     """By id, or by a name that only one has. A retired job is known by its id alone.
 
-    With `latest`, a name that several have had means the live one, or else the newest.
+    If `user` has jobs of that name, other users' do not count. With `latest`, a name that several
+    have had means the newest live one, or else the newest.
     """
     records, unreadable = parts.mirror.snapshot()
     if wanted in records:
@@ -92,9 +93,10 @@ def find(parts: Parts, wanted: str, *, latest: bool = False) -> Target:
             named.append(Target(group_id, members, group))
     if not named:
         raise NotFound(f"no job has the id or name {wanted!r}; `supervisorctl status` lists them")
+    named = [target for target in named if target.jobs[0].owner == user] or named
     named.sort(key=lambda target: -target.jobs[0].submitted_at)
     if latest:
-        named = [t for t in named if any(job.outcome is None for job in t.jobs)] or named[:1]
+        named = [next((t for t in named if any(job.outcome is None for job in t.jobs)), named[0])]
     if len(named) > 1:
         ids = ", ".join(target.id for target in named[:NAMED_IN_AN_ERROR])
         raise WrongState(f"{len(named)} jobs are named {wanted!r}; use an id (newest first): {ids}")

@@ -7,14 +7,16 @@ from supervisor.daemon.state.records import family_of
 from supervisor.files.job import JobFile
 
 
-def resolve(parts: commands.Parts, file: JobFile, target: Target | None = None) -> JobFile:
+def resolve(
+    parts: commands.Parts, file: JobFile, user: str, target: Target | None = None
+) -> JobFile:
     """The same file with ids for names, and every mounted job under `after`.
 
-    `target` is the job that the file is to revise, on which others may already depend.
+    `user` owns the job. `target` is one that the file is to revise, on which others may depend.
     """
     mounts = file.job_mounts()
     named = dict.fromkeys([*file.after, *(source.job for source in mounts.values())])
-    parents = {name: _parent(parts, file, name) for name in named}
+    parents = {name: _parent(parts, file, name, user) for name in named}
     sources = dict(file.file_mounts)
     for path, source in mounts.items():
         parent = parents[source.job]
@@ -26,14 +28,14 @@ def resolve(parts: commands.Parts, file: JobFile, target: Target | None = None) 
     return file.model_copy(update={"after": after, "file_mounts": sources})
 
 
-def _parent(parts: commands.Parts, file: JobFile, name: str) -> Target:
+def _parent(parts: commands.Parts, file: JobFile, name: str, user: str) -> Target:
     if name == file.name:
         raise RequestError(
             f"{name!r} would wait for itself, which is a cycle; "
             "for an earlier job of that name, give its id"
         )
     try:
-        parent = commands.find(parts, name, latest=True)
+        parent = commands.find(parts, name, latest=True, user=user)
     except NotFound:
         raise RequestError(
             f"it is to run after {name!r}, and no job has that id or name; submit that one first"

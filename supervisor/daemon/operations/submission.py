@@ -55,7 +55,7 @@ def submit(
 ) -> str:
     """The id of the job, or of the group. All of it is in the bucket when this returns."""
     family = family or _new_id(_kind_of(file))
-    file = dependencies.resolve(parts, file)
+    file = dependencies.resolve(parts, file, user)
     drafts.secure_inputs(parts, family, file, secrets, uploads)
     if isinstance(start, protocol.Mount) and start.archive:
         drafts.hold_archive(parts, family, "the checkpoint to start from", start.archive)
@@ -131,13 +131,15 @@ def _finish(parts: Parts, group: str) -> None:
 
 def _with_copy_of(parts: Parts, request: Submit, source: OtherJob) -> Submit:
     """A group gets a copy too, so that its members can be recorded whatever the parent does."""
-    parent = commands.find(parts, source.job, latest=True).only().job
+    parent = commands.find(parts, source.job, latest=True, user=request.user).only().job
     commands.demand_data(parent, "the checkpoint to start from")
     commit = catalog.find_commit(parts.bucket, parent.id, source.at)
     try:
         copy = branch(parts.bucket, parent.id, request.id, commit, parts.map)
     except Exception:
-        delete_job_data(parts.bucket, request.id)
+        # A repeat with the same key may have made the copy meanwhile, and its job may be running.
+        if not parts.bucket.list(Layout(request.id).commits):
+            delete_job_data(parts.bucket, request.id)
         raise
     return replace(request, checkpoint=copy, parent=parent.id)
 

@@ -79,15 +79,22 @@ def store(bucket: Bucket, record: JobRecord, version: Version) -> Revise:
 
 
 def surprises(bucket: Bucket, record: JobRecord, version: Version) -> Iterator[str]:
-    """What flags and `update` had set, which a file replaces without naming it."""
-    job, before, envs = record.job, _task_of(bucket, record).envs, version.task.envs
+    """What a file changes unasked: what flags and `update` had set, and whom a name means."""
+    job, old, envs = record.job, _task_of(bucket, record), version.task.envs
     changes = [
         f"{name} was {shown(value)} and is now {shown(envs[name]) if name in envs else 'unset'}"
-        for name, value in before.items()
+        for name, value in old.envs.items()
         if envs.get(name) != value
     ]
     if changes:
         yield f"{', '.join(changes[:NAMED_IN_A_WARNING])}; --env keeps an earlier value"
+    sources = {mount.path: mount.job for mount in old.mounts if mount.job}
+    for mount in version.task.mounts:
+        if mount.job and (source := sources.get(mount.path, mount.job)) != mount.job:
+            yield (
+                f"the mount {mount.path} came from {source} and now comes from {mount.job}; "
+                "an id in place of the name keeps it the same"
+            )
     if not job.spec.group and job.spec.budget is not None and version.spec.budget is None:
         yield f"the file has no policy.budget, so that of ${job.spec.budget:.2f} no longer holds"
     if job.spec.deadline_at is not None and version.spec.deadline_at is None:
