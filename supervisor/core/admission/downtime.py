@@ -9,8 +9,10 @@ import math
 from msgspec import Struct
 
 DAY_S = 86400
-MOST_OWED_DAYS = 3  # of allowance: one long outage must not buy spares for ever
-STEEPNESS = 3  # e-folds in the price of downtime, for each day's allowance that is owed
+PLANNED_SHARE = 0.75  # of the allowance. The rest is a margin, since spares follow the trouble
+# In days of allowance: neither a calm month nor one long outage is remembered for ever.
+MOST_SAVED_DAYS, MOST_OWED_DAYS = 1, 3
+STEEPNESS = 3  # the price of downtime grows e to this power with each day's allowance owed
 MAX_EXPONENT = 30
 
 
@@ -20,13 +22,13 @@ class Downtime(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reached: int = 0  # replicas; starting up and scaling up are not downtime
     is_short: bool = False
     since: float = 0
-    owed_s: float = 0  # at `since`
+    owed_s: float = 0  # at `since`; below zero where it has saved
 
 
 def owed_s(account: Downtime, availability: float, now: float) -> float:
-    allowed, passed_s = 1 - availability, max(now - account.since, 0)
-    owed = account.owed_s + passed_s * (account.is_short - allowed)
-    return min(max(owed, 0), MOST_OWED_DAYS * DAY_S * allowed)
+    allowed, passed_s = 1 - availability, max(now - account.since, 0) if account.reached else 0
+    owed = account.owed_s + passed_s * (account.is_short - PLANNED_SHARE * allowed)
+    return min(max(owed, -MOST_SAVED_DAYS * DAY_S * allowed), MOST_OWED_DAYS * DAY_S * allowed)
 
 
 def note(account: Downtime, ready: int, wanted: int, availability: float, now: float) -> Downtime:
@@ -37,7 +39,7 @@ def note(account: Downtime, ready: int, wanted: int, availability: float, now: f
     return Downtime(reached=reached, is_short=ready < reached, since=now, owed_s=owed)
 
 
-def weight(owed: float, outage_s: float, availability: float) -> float:
+def weight_s(owed: float, outage_s: float, availability: float) -> float:
     """What one more outage of this length is worth avoiding, in seconds of a spot replica.
 
     With a day's allowance owed, a spare is worth its price if it avoids downtime at the rate that

@@ -5,6 +5,7 @@ machines to have now. The second may use all, and says what to keep asking for: 
 machine costs nothing, and asking is the only way to learn that a zone is back.
 """
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -27,27 +28,29 @@ def plan(
     account: Downtime,
     now: float,
 ) -> Plan:
-    """Once the plan is carried out, planning again changes nothing until its `wake_at`."""
+    """To be called again when a replica changes, and at the plan's `wake_at`."""
     ready = sum(replica.state == "ready" for replica in replicas)
     if target.availability is not None:
         account = downtime.note(account, ready, target.replicas, target.availability, now)
     sites = zones.survey(replicas, offers, pool_stats, now)
-    held = [
-        Slot(_site_of(r, sites), r) for r in sorted(replicas, key=_age) if r.has_machine and r.stays
-    ]
+    staying = sorted((r for r in replicas if r.has_machine and r.stays), key=_age)
+    held = [Slot(_site_of(replica, sites), replica) for replica in staying]
     usable = _usable(list(sites.values()))
-    risks = _risks(target, account, [*sites.values(), *(slot.site for slot in held)], held, now)
-
     answering = [site for site in usable if site.market != "spot" or not site.refusing]
-    layout = wish = layouts.best(Situation(target, held, answering, risks))
-    if len(answering) < len(usable) and (
-        layout.missing or _on_demand(layout) > target.on_demand_base
-    ):
-        wish = layouts.best(Situation(target, held, usable, risks))
-    places = _places(layout, usable, "on-demand") + _places(wish, usable, "spot")
+    price = min((s.price for s in sites.values() if s.market == "spot" and s.price), default=1)
+    risks = _risks(target, account, list(sites.values()), held, now)
+    situation = Situation(target, held, answering, {z: r * price for z, r in risks.items()}, price)
+
+    layout = layouts.best(situation)
+    places = _places(layout, usable)
+    kept = {slot.replica.id for slot in layout.slots if slot.replica}
+    if refusing := [site for site in usable if site.market == "spot" and site.refusing]:
+        wish = layouts.best(situation._replace(open=usable))
+        places += _places(wish, refusing)
+        # A zone with room for only some of them would otherwise be tried and left for ever.
+        kept |= {s.replica.id for s in wish.slots if s.replica and s.site in refusing}
 
     add, redirect, unwanted = _match(places, [r for r in replicas if not r.has_machine])
-    kept = {slot.replica.id for slot in (*layout.slots, *wish.slots) if slot.replica}
     surplus = _surplus(target, layout, kept, [r for r in replicas if r.has_machine])
     return Plan(
         add=add,
@@ -55,7 +58,7 @@ def plan(
         release=(*unwanted, *surplus),
         spares=layout.spares,
         downtime=account,
-        wake_at=_wake_at(replicas, offers, pool_stats, bool(add), now),
+        wake_at=_wake_at(replicas, offers, pool_stats, now),
     )
 
 
@@ -70,43 +73,38 @@ def _site_of(replica: Replica, sites: Mapping[tuple[str, Market], Site]) -> Site
 
 
 def _usable(sites: list[Site]) -> list[Site]:
-    steady = min((site.price for site in sites if site.market != "spot"), default=float("inf"))
-    return [s for s in sites if s.market != "spot" or not (s.evicting or s.price > steady)]
+    steady = (site.price for site in sites if site.market != "spot" and not site.refusing)
+    dearest = min(steady, default=math.inf)
+    return [s for s in sites if s.market != "spot" or not (s.evicting or s.price > dearest)]
 
 
 def _risks(
     target: Target, account: Downtime, sites: list[Site], held: list[Slot], now: float
 ) -> dict[Zone, float]:
-    """A zone's is that of the pools that the service has there, or else of its safest."""
-    risks = dict.fromkeys((site.zone for site in sites), 0.0)
-    spot = [site for site in sites if site.market == "spot"]
-    if target.availability is None or not spot:
+    """In spot replicas. A zone's is that of its safest pool, of those in use if any is."""
+    in_use = {slot.site for slot in held}
+    risks = dict.fromkeys((site.zone for site in (*sites, *in_use)), 0.0)
+    if target.availability is None:
         return risks
     owed_s = downtime.owed_s(account, target.availability, now)
-    price = min((site.price for site in spot if site.price), default=1)
-    in_use = {slot.site for slot in held}
-    for site in sorted(spot, key=lambda site: (site in in_use, -site.evictions_per_s)):
-        weight_s = downtime.weight(owed_s, site.outage_s, target.availability)
-        risks[site.zone] = site.evictions_per_s * weight_s * price
+    for site in sorted(sites, key=lambda site: (site in in_use, -site.evictions_per_s)):
+        if site.market == "spot":
+            weight_s = downtime.weight_s(owed_s, site.outage_s, target.availability)
+            risks[site.zone] = site.evictions_per_s * weight_s
     return risks
 
 
-def _on_demand(layout: Layout) -> int:
-    return sum(slot.site.market != "spot" for slot in layout.slots)
-
-
-def _places(layout: Layout, usable: list[Site], market: Market) -> list[Place]:
-    """For each machine that is to be launched: its own pool, then others that would do."""
+def _places(layout: Layout, sites: list[Site]) -> list[Place]:
+    """For each machine to be launched at one of these: its own pool, then others that would do."""
     places = []
     so_far = Layout(layout.situation, layout.spares)
     for slot in sorted(layout.slots, key=lambda slot: slot.replica is None):
-        if slot.replica is None and slot.site.market == market:
-            others = [
-                site
-                for site in sorted(usable, key=so_far.rank)
-                if site.market == market and site != slot.site and layout.could_use(site, slot.site)
-            ]
-            places.append(Place(market, tuple(site.pool for site in (slot.site, *others))))
+        first = slot.site
+        if slot.replica is None and first in sites:
+            others = (s for s in sites if s.market == first.market and s != first)
+            others = (s for s in others if layout.could_use(s, first))
+            pools = (site.pool for site in (first, *sorted(others, key=so_far.rank)))
+            places.append(Place(first.market, tuple(pools)))
         so_far.take(slot)
     return places
 
@@ -167,10 +165,9 @@ def _wake_at(
     replicas: Sequence[Replica],
     offers: Sequence[PoolOffer],
     pool_stats: Mapping[str, PoolStats],
-    adds: bool,
     now: float,
 ) -> float:
-    moments = [now + (zones.PATIENCE_S if adds else REVIEW_S)]
+    moments = [now + REVIEW_S]
     moments += [r.since + zones.PATIENCE_S for r in replicas if r.state == "asking"]
     moments += zones.evicting_until(offers, pool_stats)
     return min(moment for moment in moments if moment > now)

@@ -15,7 +15,7 @@ from supervisor.core.machines.pools import (
 )
 from supervisor.core.spec import Market
 
-PATIENCE_S = 30  # for a launch's answer. After that the replica is not counted on
+PATIENCE_S = 120  # for a launch, which Azure can take 90 s over. Then it is not counted on
 REFUSAL_HOLDS_S = 120
 FIRST_LIFETIME_S = 3600  # a guess at a zone's median, which counts as one eviction
 LIFETIMES_USED = 9
