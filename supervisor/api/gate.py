@@ -148,6 +148,9 @@ class Gate:
             raise _unknown(has_token=True)
         if user.removed_at is not None:
             raise _revoked(user)
+        if user.service is not None:
+            problem = "this token opens only a service's endpoint; the API needs one of `users add`"
+            raise _Refusal(401, problem, {"WWW-Authenticate": "Bearer"})
         return Caller(user.name, user.admin)
 
     def _admit(self, name: str, path: str, headers: Headers) -> None:

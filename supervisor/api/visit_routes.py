@@ -9,7 +9,7 @@ from fastapi import APIRouter, HTTPException, Path
 from pydantic import BaseModel, Field
 
 from supervisor.api import schemas
-from supervisor.api.common import TheCaller, TheContext, TheDaemon, TheTarget
+from supervisor.api.common import TheCaller, TheContext, TheTarget
 from supervisor.daemon.errors import RequestError
 from supervisor.daemon.operations import visiting
 from supervisor.files.fields import text
@@ -72,12 +72,12 @@ class Output(BaseModel):
 
 @router.post("/visits", status_code=201)
 def open_visit(
-    daemon: TheDaemon, caller: TheCaller, target: TheTarget, body: VisitRequest
+    context: TheContext, caller: TheCaller, target: TheTarget, body: VisitRequest
 ) -> Visit:
     """A short-lived ticket, with which the holder of `public_key` gets in through a gateway."""
-    context, job = daemon.context, target.only().job
+    job = target.only().job
     instance = visiting.machine_of(job, body.node)
-    gateways = daemon.gateway.addresses(is_local=instance.offer.provider == "local")
+    gateways = context.gateway.addresses(is_local=instance.offer.provider == "local")
     if not gateways:
         raise HTTPException(
             NO_GATEWAY,

@@ -28,6 +28,7 @@ from supervisor.daemon.state.records import Records
 from supervisor.daemon.state.store import Store
 from supervisor.daemon.state.submits import Submits
 from supervisor.files.config import Config
+from supervisor.gateway.embedded import EmbeddedGateway
 from workers.storage import boot
 from workers.storage.bucket import Bucket
 
@@ -92,6 +93,7 @@ class Context:
             secrets_key=secrets_key,
             package_index=package_index,
         )
+        self.gateway = EmbeddedGateway(secrets_key, config.gateway)
         self.reconciler = Reconciler(
             store=store,
             bucket=bucket,

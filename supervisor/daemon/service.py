@@ -22,6 +22,7 @@ from supervisor.daemon.context import Context
 from supervisor.daemon.duty_loop import DutyLoop, longest_stall_s, note_progress
 from supervisor.daemon.errors import StartupError
 from supervisor.daemon.leader import LEADER_LEASE, Leader
+from supervisor.daemon.operations import gateways
 from supervisor.daemon.reconcile.backlog import LOOK_EVERY_S, Backlog
 from supervisor.daemon.reconcile.queue import WorkQueue
 from supervisor.daemon.sources.bucket_health import impatient
@@ -32,7 +33,6 @@ from supervisor.daemon.state.redis_store import RedisStore
 from supervisor.daemon.state.store import LEASE_S
 from supervisor.daemon.state.users import SYNC_EVERY_S, Users
 from supervisor.files.config import Config
-from supervisor.gateway.embedded import EmbeddedGateway
 from workers.storage.bucket import BucketError
 from workers.storage.protocol import BadRecord
 
@@ -61,8 +61,8 @@ class Daemon:
         self.context = context
         self.targets = targets
         self.users = users
-        self.gateway = EmbeddedGateway(context.builder.secrets_key, context.config.gateway.address)
         self.stopping = threading.Event()
+        self._home = home
         self._store = store
         self._queue = queue
         spool = home / "unrecorded-alerts.json"
@@ -97,15 +97,18 @@ class Daemon:
 
     def open_gateway(self) -> None:
         """Raises StartupError."""
-        settings = self.context.config.gateway
-        if settings.address and not settings.separate:
-            try:
-                self.gateway.listen(settings.listen_address())
-            except OSError as error:
-                raise StartupError(
-                    f"the gateway cannot listen: {error}; set `gateway.listen`, or if "
-                    "`supervisorctl gateway` runs here, `gateway.separate: true`"
-                ) from error
+        context, home = self.context, self._home
+        token = deployment.api_token(context.config, home)
+        sources = gateways.sources_in_daemon(context, self.users, token)
+        try:
+            context.gateway.open(sources, home / gateways.PORT_FILE)
+        except OSError as error:
+            raise StartupError(
+                f"the gateway cannot listen: {error}; set `gateway.listen`, or if "
+                "`supervisorctl gateway` runs here, `gateway.separate: true`"
+            ) from error
+        invite = gateways.Invitations(context).tick
+        DutyLoop("invitations", gateways.INVITE_EVERY_S, invite, self.stopping, self.leads).start()
 
     def stop(self) -> None:
         """Nothing is waited for: whatever is under way survives a crash, and so survives this."""

@@ -165,10 +165,19 @@ class GatewaySection(Section):
     ] = ()
     listen: Annotated[str, AfterValidator(check_address)] | None = None
     separate: bool = False  # `supervisorctl gateway` runs it, and `serve` does not
+    url: (  # at which clients reach the services, if a proxy stands in front
+        Annotated[
+            str,
+            text(2000),
+            shaped(r"https?://[^/?#@\s]+/?", "a URL with no path, such as https://llm.example.com"),
+            AfterValidator(lambda url: url.rstrip("/")),
+        ]
+        | None
+    ) = None
 
     @model_validator(mode="after")
     def _check_address(self) -> Self:
-        if (self.listen or self.separate) and not self.address:
+        if (self.listen or self.separate or self.url) and not self.address:
             raise ValueError("needs an `address`, where machines dial")
         return self
 

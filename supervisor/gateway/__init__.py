@@ -1,1 +1,1 @@
-"""Tunnels from agents, and the visitors who come by them. It needs only `secrets_key`."""
+"""Tunnels from agents, and the visitors and requests that go by them. It needs no daemon."""

@@ -2,19 +2,49 @@
 
 import socket
 from collections.abc import Awaitable
+from typing import TypeVar
 
 import asyncssh
 
-from supervisor.gateway.tunnels import Unreachable
-from workers.storage import tickets
+from supervisor.gateway.tunnels import Channel, Receiver, Unreachable
+from workers.storage import replicas, tickets
 from workers.storage.sealing import derive_job_key, machine_key
 from workers.storage.tickets import Machine
 from workers.storage.tunnels import LOOPBACK, SSH_OPTIONS, USER, Reader, Writer
+
+WINDOW_BYTES = 256 * 1024  # of one reply, on its way to a client that may have stopped reading
+
+T = TypeVar("T")
+
+
+class _Session(asyncssh.SSHTCPSession[bytes]):
+    def __init__(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+
+    def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
+        self._receiver.receive(data)
+
+    def eof_received(self) -> bool:
+        self._receiver.end()
+        return False
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._receiver.end()
 
 
 class SshTunnel:
     def __init__(self, connection: asyncssh.SSHClientConnection) -> None:
         self.connection = connection
+
+    async def connect(self, port: int, receiver: Receiver) -> Channel:
+        opening = self.connection.create_connection(
+            lambda: _Session(receiver), LOOPBACK, port, window=WINDOW_BYTES
+        )
+        return (await _opened(opening))[0]
+
+    async def open_statuses(self) -> tuple[Reader, Writer]:
+        """Only a replica lets it open."""
+        return await _opened(self.connection.open_unix_connection(replicas.CHANNEL))
 
     async def open_port(self, port: int) -> tuple[Reader, Writer]:
         return await _opened(self.connection.open_connection(LOOPBACK, port))
@@ -23,7 +53,7 @@ class SshTunnel:
         return await _opened(self.connection.open_unix_connection(ticket))
 
 
-async def _opened(opening: Awaitable[tuple[Reader, Writer]]) -> tuple[Reader, Writer]:
+async def _opened(opening: Awaitable[T]) -> T:
     try:
         return await opening
     except asyncssh.Error as error:

@@ -14,8 +14,23 @@ class Unreachable(Exception):
     """The message says why, in words for a user."""
 
 
+class Receiver(Protocol):
+    def receive(self, data: bytes) -> None: ...
+    def end(self) -> None: ...
+
+
+class Channel(Protocol):
+    def write(self, data: bytes, /) -> None: ...
+    def pause_reading(self) -> None: ...
+    def resume_reading(self) -> None: ...
+    def abort(self) -> None: ...
+
+
 class Tunnel(Protocol):
-    """Both methods raise Unreachable."""
+    """Every method raises Unreachable."""
+
+    async def connect(self, port: int, receiver: Receiver) -> Channel:
+        """As `open_port`, at a lower cost for each piece that arrives."""
 
     async def open_port(self, port: int) -> tuple[Reader, Writer]:
         """On the machine's loopback."""

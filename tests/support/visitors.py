@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from supervisor.cli.commands.visit import openssh
+from supervisor.gateway.directory import Sources
 from supervisor.gateway.server import Gateway, open_listener
 from tests.support.waiting import wait_for
 from workers.storage import tickets, visits
@@ -107,10 +108,10 @@ class Networks(ExitStack):
 class RunningGateway:
     """The real gateway on loopback, in this process, with the test playing the daemon."""
 
-    def __init__(self, folder, secrets_key=SECRETS_KEY):
+    def __init__(self, folder, secrets_key=SECRETS_KEY, sources=None, port=0):
         self.folder = Path(folder)
-        self.gateway = Gateway(secrets_key)
-        self._listener = open_listener("127.0.0.1", 0)
+        self.gateway = Gateway(secrets_key, sources or Sources())
+        self._listener = open_listener("127.0.0.1", port)
         self.port = self._listener.getsockname()[1]
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._serve, daemon=True)

@@ -1,4 +1,4 @@
-"""Lives while the machine must be reachable or has a visitor, and while its input stays open."""
+"""Lives while the machine serves, must be reachable or has a visitor, and its input stays open."""
 
 import asyncio
 import logging
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from workers.access.tunnel import Dialler
 
 LOOK_EVERY_S = 5  # besides at each briefing, which every new visit causes
+UNINVITED_LOOK_EVERY_S = 0.5  # for a replica that has yet to be told where to dial
 FAREWELL_LIMIT_S = 1.5
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Access:
         threading.Thread(target=self._read_briefings, args=[loop], daemon=True).start()
         looking = asyncio.create_task(self._keep_looking())
         while not (self._is_dismissed.is_set() or looking.done()) and (
-            reception.visits or time.time() < reception.briefing.until
+            reception.visits or reception.briefing.replica or time.time() < reception.briefing.until
         ):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._is_dismissed.wait(), 1)
@@ -66,18 +67,26 @@ class Access:
         self._reception.briefing = briefing
         if briefing.closed:
             self._reception.close(briefing.closed)
+        if self._dialler and briefing.replica:
+            self._dialler.statuses.announce(briefing.replica)
         self._news.set()
 
     async def _keep_looking(self) -> None:
         while True:
             self._news.clear()
-            for look in (self._look_for_gateways, self._orders.look):
+            for look in (self._look_for_gateways, self._look_for_orders):
                 try:
                     await look()
                 except (BucketError, BadRecord) as error:
                     log.warning("%s", error)
+            is_uninvited = self._reception.briefing.replica and not self._dialler
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), LOOK_EVERY_S)
+                pause_s = UNINVITED_LOOK_EVERY_S if is_uninvited else LOOK_EVERY_S
+                await asyncio.wait_for(self._news.wait(), pause_s)
+
+    async def _look_for_orders(self) -> None:
+        if time.time() < self._reception.briefing.until:  # or a replica would list them for ever
+            await self._orders.look()
 
     async def _look_for_gateways(self) -> None:
         gateways = await asyncio.to_thread(self._mailbox.get, visits.GATEWAYS, visits.Gateways)
@@ -91,10 +100,11 @@ class Access:
 def main() -> NoReturn:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s visits: %(message)s")
     logging.getLogger("asyncssh").setLevel(logging.WARNING)
-    with suppress(OSError):  # when memory runs out, visitors go before the job does
-        Path("/proc/self/oom_score_adj").write_text("1000")
     setup = venue.decode(sys.stdin.buffer.readline(), Setup)
     briefing = venue.decode(sys.stdin.buffer.readline(), Briefing)
+    if not setup.is_replica:
+        with suppress(OSError):  # when memory runs out, visitors go before the job does
+            Path("/proc/self/oom_score_adj").write_text("1000")
     try:
         asyncio.new_event_loop().run_until_complete(Access(setup, briefing).run())
     except BaseException:

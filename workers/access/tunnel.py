@@ -1,4 +1,4 @@
-"""Dials every gateway, since a visitor may come by any of them, and dials again when cut off."""
+"""Dials every gateway, since a visitor or a request may come by any of them, and keeps at it."""
 
 import asyncio
 import logging
@@ -11,10 +11,11 @@ import asyncssh
 
 from workers.access import ssh_server
 from workers.access.reception import MAX_VISITS, Reception
-from workers.storage import tickets, tunnels
+from workers.access.statuses import Statuses
+from workers.storage import replicas, tickets, tunnels
 
 CONNECT_LIMIT_S = 10
-FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.2, 3
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.2, 1
 MAX_GATEWAYS = 16
 
 Endpoint = tuple[str, int]
@@ -25,7 +26,8 @@ log = logging.getLogger(__name__)
 class _Rules(asyncssh.SSHServer):
     """A gateway may bring a visitor with a ticket, or reach a port on loopback. It runs nothing."""
 
-    def __init__(self, reception: Reception, host_key: asyncssh.SSHKey) -> None:
+    def __init__(self, reception: Reception, host_key: asyncssh.SSHKey, statuses: Statuses) -> None:
+        self._statuses = statuses
         self._reception = reception
         self._host_key = host_key
 
@@ -42,8 +44,10 @@ class _Rules(asyncssh.SSHServer):
         return dest_host == tunnels.LOOPBACK
 
     def unix_connection_requested(self, dest_path: str) -> Any:
-        """The path is a ticket."""
+        """The path is a ticket, or names a replica's channel."""
         reception = self._reception
+        if dest_path == replicas.CHANNEL and reception.setup.is_replica:
+            return self._statuses.serve
         try:
             ticket = tickets.check(dest_path, reception.setup.boot.ticket_key, time.time())
         except tickets.BadTicket as error:
@@ -66,6 +70,8 @@ class Dialler:
         self._reception = reception
         key = tickets.instance_key(reception.setup.machine_key, reception.machine.instance)
         self._host_key = asyncssh.import_private_key(key.private)
+        self.statuses = Statuses()
+        self.statuses.announce(reception.briefing.replica or replicas.Status())
         self._endpoints: dict[str, list[Endpoint]] = {}  # by address
         self._resolving: set[str] = set()
         self._dialling: set[Endpoint] = set()
@@ -119,7 +125,7 @@ class Dialler:
             raise
         return await asyncssh.run_server(
             line,
-            server_factory=lambda: _Rules(reception, self._host_key),
+            server_factory=lambda: _Rules(reception, self._host_key, self.statuses),
             server_host_keys=[self._host_key],
             **tunnels.SSH_OPTIONS,
         )

@@ -81,7 +81,7 @@ class Attempt:
         self._log: LogWriter | None = None
         self._metrics: MetricsWriter | None = None
         self._stalls: StallWatch | None = None
-        self._stall: str | None = None  # says how it stalled, if it did
+        self._failure: str | None = None  # a crash that the exit code does not tell of
         self._code: int | None = None
         self._asked_at: float | None = None
         self._exited_at = self._taken_at
@@ -142,14 +142,14 @@ class Attempt:
         if self._metrics:
             self._metrics.close(min(DRAIN_LIMIT_S, self._window_s * REPORT_SHARE))
         self._uploads_worked_at = time.monotonic()
-        if cause is None and self._code == 0:
+        if cause is None and self._code == 0 and not self._failure:
             self._store_result(log)
             return "succeeded", ""
         self._store_what_is_left(clean, log)
         if cause is not None:
             return "interrupted", cause
-        if self._stall:
-            return "crashed", self._stall
+        if self._failure:
+            return "crashed", self._failure
         code = self._code or 0
         return "crashed", describe_failure("the command", code, log.tail(), log.exception())
 
@@ -200,7 +200,7 @@ class Attempt:
         Not an order to stop: a gang gets one as soon as its first node has reported the stall.
         """
         self._exited_at = time.time()
-        self._stall = with_tail(f"the command {stalls.verdict}", log.tail())
+        self._failure = with_tail(f"the command {stalls.verdict}", log.tail())
         examined = self._watch.beside(partial(stalls.examine, log))
 
         def is_going() -> bool:

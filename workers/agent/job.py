@@ -13,6 +13,7 @@ from workers.agent.log_writer import LogWriter
 from workers.agent.masking import Masker
 from workers.agent.metrics import MetricsWriter
 from workers.agent.nursery import Launch
+from workers.agent.replica import Replica
 from workers.agent.reporting import Reporter
 from workers.agent.runners import ContainerRunner, Runner
 from workers.agent.sources import Sources
@@ -66,6 +67,7 @@ class Job:
             else Runner(workspace, self.host)
         )
         self.command: Command | None = None  # the running attempt's
+        self.replica = Replica(task.serving, reporter, watch.ring) if task.serving else None
         self._attempt_variables: dict[str, str] = {}
         self.commits = 0
         self.checkpoint_dir = place = CheckpointDir(workspace, boot, task)
@@ -111,6 +113,8 @@ class Job:
         self._attempt_variables = self.workspace.attempt_variables(
             self.boot.job, assignment, rank, place.path, resume_from
         )
+        if self.replica:
+            self._attempt_variables["SPOT_PORT"] = str(self.replica.choose_port())
         variables = (
             self.workspace.attempt_defaults(assignment)
             | ({FAULTHANDLER: "1"} if self.task.stall_after_s else {})

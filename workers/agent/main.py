@@ -23,6 +23,7 @@ from workers.agent.fitness import Fitness
 from workers.agent.job import Job
 from workers.agent.log_writer import TAIL_CHARACTERS
 from workers.agent.preparing import Preparation, Spoiled
+from workers.agent.replica_attempt import ReplicaAttempt
 from workers.agent.reporting import Reporter
 from workers.agent.runners import Runner
 from workers.agent.twins import is_first
@@ -218,7 +219,8 @@ class Agent:
             kept_until=None,
         )
         self._watch.expect_orders(soon=False)
-        attempt = Attempt(job, assignment, self._watch, self._reporter)
+        kind = ReplicaAttempt if job.replica else Attempt
+        attempt = kind(job, assignment, self._watch, self._reporter)
         ending = attempt.run()
         self._watch.expect_orders(soon=True)
         log.info("attempt %d: %s", assignment.number, ending.kind)

@@ -33,6 +33,7 @@ class Reporter:
         self._masker = Masker([])
         self._read_progress: Callable[[], float | None] = lambda: None
         self._read_metrics: Callable[[], dict[str, float | None]] = dict
+        self._read_in_flight: Callable[[], float | None] = lambda: None
         self._beat_due_at = 0.0
         self._heartbeat: Report | None = None  # the newest that the bucket took
         self._for_inbox: Report | None = None  # the newest that may go there
@@ -57,6 +58,9 @@ class Reporter:
 
     def follow_metrics(self, read: Callable[[], dict[str, float | None]]) -> None:
         self._read_metrics = read
+
+    def follow_requests(self, read: Callable[[], float | None]) -> None:
+        self._read_in_flight = read
 
     def update(self, **fields: Any) -> None:
         with self._changed:
@@ -114,7 +118,7 @@ class Reporter:
                 known.append(protocol.decode(stored or b"", Report))
         last = max(known, key=lambda report: report.sequence)
         # Nothing is left that would ever clear an earlier run's troubles.
-        return replace(last, sequence=last.sequence + 1, troubles={})
+        return replace(last, sequence=last.sequence + 1, troubles={}, serving_at=None)
 
     def _remember(self) -> None:
         draft = self._path.with_suffix(".new")
@@ -171,6 +175,7 @@ class Reporter:
             sent_at=time.time(),
             progress=self._read_progress(),
             metrics=self._read_metrics(),
+            in_flight=self._read_in_flight(),
         )
         try:
             self._bucket.put(key, protocol.encode(stamped))

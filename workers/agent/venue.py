@@ -1,6 +1,6 @@
 """What the agent tells the process that receives visitors: a Setup, then a Briefing at each change.
 
-Each is one line of JSON on that process's standard input.
+Each is one line of JSON on that process's standard input. A replica's answers with Traffic.
 """
 
 import json
@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from workers.storage.protocol import Boot
+from workers.storage.replicas import Load, Status
 
 VISIT_LABEL = "visit"  # in the tag of a visitor's processes, where the job's have their attempt
 
@@ -31,18 +32,24 @@ class Setup(Struct, frozen=True, kw_only=True):
     bucket_options: dict[str, str]
     own_folder: str  # lasts as long as the machine
     shared_folder: str  # a container sees it too
+    is_replica: bool = False
 
 
 class Briefing(Struct, frozen=True, kw_only=True):
     until: float
     venue: Venue
     closed: str | None = None  # why visitors must go
+    replica: Status | None = None  # with one, the machine stays reachable
 
 
-M = TypeVar("M", Setup, Briefing)
+class Traffic(Struct, frozen=True, kw_only=True):
+    loads: tuple[Load, ...]  # the newest from each gateway that is connected
 
 
-def encode(message: Setup | Briefing) -> bytes:
+M = TypeVar("M", Setup, Briefing, Traffic)
+
+
+def encode(message: Setup | Briefing | Traffic) -> bytes:
     """The standard encoder, because a file's name in a variable need not be valid text."""
     return json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
 

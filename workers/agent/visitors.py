@@ -1,10 +1,11 @@
-"""Runs `workers.access` for as long as the control object asks that the machine be reachable.
+"""Runs `workers.access` while the control object asks that the machine be reachable, or it serves.
 
 That is a process of its own, so SSH costs the agent no memory and a fault there cannot reach the
 job. Until the first visit, there is not even a thread.
 """
 
 import logging
+import os
 import subprocess
 import sys
 import threading
@@ -14,8 +15,10 @@ from contextlib import contextmanager, suppress
 
 from workers.agent import nursery, venue
 from workers.agent.job import Job
-from workers.agent.venue import Briefing, Setup
+from workers.agent.replica import Replica
+from workers.agent.venue import Briefing, Setup, Traffic
 from workers.agent.watch import Watch
+from workers.storage.replicas import Status
 
 TICK_S = 0.1
 RESTART_PAUSE_S = 2
@@ -37,14 +40,17 @@ class Visitors:
             bucket_options=bucket_options,
             own_folder=str(job.workspace.root / "visits"),
             shared_folder=str(job.workspace.shared / "visits"),
+            is_replica=job.replica is not None,
         )
         self._container = _IdleContainer(job)
         self._news = threading.Event()
         self._thread = threading.Thread(target=self._attend, name="visitors", daemon=True)
         self._process: subprocess.Popen[bytes] | None = None
         self._leaving: str | None = None
-        watch.on_control = self._hear_control
-        self._hear_control()
+        watch.on_control = self._hear_news
+        if job.replica:
+            job.replica.on_status = self._hear_news
+        self._hear_news()
 
     @contextmanager
     def between_attempts(self) -> Iterator[None]:
@@ -66,10 +72,13 @@ class Visitors:
     def _until(self) -> float:
         return self._watch.control.visits.get(self._job.boot.instance, 0)
 
-    def _is_wanted(self) -> bool:
-        return self._leaving is None and time.time() < self._until()
+    def _status(self) -> Status | None:
+        return self._job.replica.status if self._job.replica else None
 
-    def _hear_control(self) -> None:
+    def _is_wanted(self) -> bool:
+        return self._leaving is None and (time.time() < self._until() or self._status() is not None)
+
+    def _hear_news(self) -> None:
         self._news.set()
         if self._is_wanted():
             with suppress(RuntimeError):  # it has been started
@@ -89,8 +98,15 @@ class Visitors:
 
     def _receive(self) -> None:
         process = self._process = subprocess.Popen(
-            [sys.executable, "-m", "workers.access"], stdin=subprocess.PIPE, start_new_session=True
+            [sys.executable, "-m", "workers.access"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE if self._job.replica else None,
+            start_new_session=True,
         )
+        if self._job.replica and process.stdout:
+            # A copy, since `process` closes its own while this may be reading.
+            parts = os.dup(process.stdout.fileno()), self._job.replica
+            threading.Thread(target=_hear_traffic, args=parts, name="traffic", daemon=True).start()
         told = None
         try:
             with suppress(BrokenPipeError), process:
@@ -101,7 +117,7 @@ class Visitors:
                         _tell(process, told := briefing)
                     if is_last:
                         break
-                    if not briefing.closed:
+                    if briefing.until and not briefing.closed:
                         self._container.start()
                     self._news.wait(TICK_S)
                     self._news.clear()
@@ -118,7 +134,19 @@ class Visitors:
             closed = "the machine is being evicted"
         elif watch.shutdown_deadline is not None:
             closed = "the machine is shutting down"
-        return Briefing(until=self._until(), venue=self._job.venue(), closed=closed)
+        return Briefing(
+            until=self._until(), venue=self._job.venue(), closed=closed, replica=self._status()
+        )
+
+
+def _hear_traffic(descriptor: int, replica: Replica) -> None:
+    try:
+        with open(descriptor, "rb") as lines:
+            for line in lines:
+                with suppress(ValueError):  # it was killed in the middle of a line
+                    replica.hear_loads(venue.decode(line, Traffic).loads)
+    finally:
+        replica.hear_loads(())
 
 
 def _tell(process: "subprocess.Popen[bytes]", message: Setup | Briefing) -> None:

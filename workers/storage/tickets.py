@@ -60,6 +60,7 @@ class Ticket(msgspec.Struct, frozen=True, kw_only=True):
     user: str
     visitor_key: str  # public
     expires_at: float  # a visit that has begun goes on
+    issued_at: float = 0  # the user's removal after this time ends the visit
 
 
 class BadTicket(Exception):

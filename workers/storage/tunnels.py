@@ -1,9 +1,10 @@
 """What the two ends of a tunnel share.
 
-Whoever connects to a gateway first sends one line. After `agent JOB INSTANCE`, the agent is an SSH
-server and the gateway its client: that is the tunnel. After `visit TICKET` the gateway answers
-`no REASON`, `absent` if the machine does not dial in, or `ok`. It then carries the visitor's own
-SSH connection through the tunnel, and cannot read it.
+Whoever connects to a gateway speaks HTTP, or first sends one line. After `agent JOB INSTANCE`, the
+agent is an SSH server and the gateway its client: that is the tunnel. After `visit TICKET` the
+gateway answers `no REASON`, `absent` if the machine does not dial in, or `ok`. It then carries the
+visitor's own SSH connection through the tunnel, and cannot read it. After a daemon's `reread PROOF`
+it reads the users again, and answers `ok` or `no`.
 """
 
 import asyncio

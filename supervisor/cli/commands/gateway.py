@@ -15,8 +15,10 @@ from supervisor.home import state_folder
 def gateway(config: Path | None, listen: str | None) -> None:
     """Run the gateway alone, in the foreground.
 
-    It needs the daemon's secrets_key, and neither Redis nor the bucket. Several can run at once.
+    It needs the daemon's secrets_key, and for services its bucket and token. It needs neither Redis
+    nor a daemon. Several can run at once.
     """
+    from supervisor.daemon.operations.gateways import sources_apart
     from supervisor.files.config import SECRETS_KEY_FILE, check_address, load_config
     from supervisor.gateway.server import open_listener
     from supervisor.gateway.standalone import run
@@ -50,4 +52,4 @@ def gateway(config: Path | None, listen: str | None) -> None:
             f"the gateway cannot listen: {error}; give --listen, or if `serve` has the port, "
             "set `gateway.separate: true`"
         ) from error
-    run(listener, secrets_key)
+    run(listener, secrets_key, sources_apart(settings, home, secrets_key))

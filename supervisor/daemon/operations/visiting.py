@@ -63,18 +63,28 @@ def machine_of(job: Job, node: int) -> Instance:
     return instance
 
 
-def issue_ticket(parts: Parts, entry: Entry, public_key: str, gateways: Sequence[str]) -> Granted:
-    machine = Machine(entry.job, entry.instance)
+def name_gateways(parts: Parts, machine: Machine, gateways: Sequence[str]) -> None:
+    """Tells the machine where to dial."""
     mailbox, wanted = _mailbox(parts, machine), visits.Gateways(addresses=tuple(gateways))
     stored = None
     with suppress(BadRecord):
         stored = mailbox.get(visits.GATEWAYS, visits.Gateways)
     if stored != wanted:
         mailbox.put(visits.GATEWAYS, wanted)
+
+
+def issue_ticket(parts: Parts, entry: Entry, public_key: str, gateways: Sequence[str]) -> Granted:
+    machine = Machine(entry.job, entry.instance)
+    issued_at = parts.clock()  # before anything slow, in which the user might be removed
+    name_gateways(parts, machine, gateways)
     _announce(parts, entry)
     expires_at = parts.clock() + TICKET_S
     ticket = tickets.Ticket(
-        machine=machine, user=entry.user, visitor_key=public_key, expires_at=expires_at
+        machine=machine,
+        user=entry.user,
+        visitor_key=public_key,
+        expires_at=expires_at,
+        issued_at=issued_at,
     )
     return Granted(
         tickets.issue(ticket, tickets.ticket_key(parts.builder.secrets_key)),

@@ -27,6 +27,7 @@ class User(Struct, frozen=True, kw_only=True, omit_defaults=True):
     created_at: float
     created_by: str
     removed_at: float | None = None
+    service: str | None = None  # the token opens only its endpoint, and `name` is SERVICE/NAME
 
 
 Roster = dict[str, User]  # by token_sha256

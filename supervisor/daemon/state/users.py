@@ -18,7 +18,7 @@ from typing import Any
 
 import structlog
 from msgspec.structs import replace
-from redis import Redis
+from redis import Redis, RedisError
 from redis.exceptions import LockError
 
 from supervisor.core.state import ADMIN
@@ -37,6 +37,26 @@ ADD_WAIT_S = 10
 log = structlog.get_logger()
 
 
+class StoredUsers:
+    """For a gateway with no daemon, which has only the bucket's copy and its own memory."""
+
+    def __init__(self, secrets_key: str, deployment: str) -> None:
+        self._signer = Signer(secrets_key, deployment)
+        self._roster: Roster = {}
+        self._seen: bytes | None = None
+
+    def read(self, bucket: Bucket) -> Roster:
+        """Raises BucketError and BadRecord."""
+        key = _bucket_key(self._signer)
+        if (signed := bucket.get(key, roster.MAX_ROSTER_BYTES)) and signed != self._seen:
+            try:
+                self._roster = roster.merged(self._roster, self._signer.verify(signed))
+            except Forged:
+                raise BadRecord(f"{key} has been tampered with") from None
+            self._seen = signed
+        return self._roster
+
+
 class Users:
     """Its methods raise RedisError and Rebuilding, rather than go by what may be out of date."""
 
@@ -52,7 +72,7 @@ class Users:
         deployment: str,
     ) -> None:
         self._signer = signer = Signer(secrets_key, deployment)
-        self._bucket, self._bucket_key = bucket, f"users/{signer.key_id}"
+        self._bucket, self._bucket_key = bucket, _bucket_key(signer)
         self._redis: Any = redis
         self._redis_key = f"{redis_prefix}users:{signer.key_id}"
         self._file = home / f"users-{signer.key_id}"
@@ -77,10 +97,20 @@ class Users:
         self._catch_up()
         return self.last_known(token)
 
-    def current(self) -> list[User]:
+    def everyone(self) -> Roster:
+        """For the gateway, which goes on through an outage with what was last known."""
+        try:
+            self._catch_up()
+        except (RedisError, Rebuilding, BucketError):
+            if self._read_in is None and not self._roster:
+                raise
+        return self._roster
+
+    def current(self, service: str | None = None) -> list[User]:
+        """The users, or the holders of that service's own tokens."""
         self._catch_up()
         present = (user for user in self._roster.values() if user.removed_at is None)
-        return sorted(present, key=lambda user: user.name)
+        return sorted((user for user in present if user.service == service), key=lambda u: u.name)
 
     def named(self, name: str) -> list[User]:
         """All who have had this name, oldest first."""
@@ -88,7 +118,7 @@ class Users:
         found = (user for user in self._roster.values() if user.name == name)
         return sorted(found, key=lambda user: user.created_at)
 
-    def add(self, name: str, admin: bool, by: str) -> tuple[User, str]:
+    def add(self, name: str, admin: bool, by: str, service: str | None = None) -> tuple[User, str]:
         """Returns the token too, which is kept nowhere."""
         if name == ADMIN:
             raise RequestError(f"{ADMIN!r} is the daemon's own token and socket; pick another name")
@@ -99,10 +129,17 @@ class Users:
             token_sha256=roster.token_sha256(token),
             created_at=time.time(),
             created_by=by,
+            service=service,
         )
         with self._turn_to_add():
             if any(earlier.removed_at is None for earlier in self.named(name)):
+                if service:
+                    raise WrongState(f"the token {name} exists; for a new one, remove it first")
                 raise WrongState(f"{name} is already a user; for a new token, remove them first")
+            # Any owner can add these, and must not use up the room for users.
+            scoped = sum(each.service is not None for each in self._roster.values())
+            if service and scoped >= roster.MAX_TOKENS // 2:
+                raise WrongState(f"a deployment can give out {scoped:,} tokens for services in all")
             if len(self._roster) >= roster.MAX_TOKENS:
                 raise WrongState(f"a deployment can give out {roster.MAX_TOKENS:,} tokens in all")
             self._announce([user])
@@ -220,6 +257,10 @@ class Users:
         finally:
             with suppress(LockError):  # it ran out
                 turn.release()
+
+
+def _bucket_key(signer: Signer) -> str:
+    return f"users/{signer.key_id}"
 
 
 def _signature(signed: bytes) -> bytes:
