@@ -63,7 +63,9 @@ class EmbeddedGateway:
             loop.close()
         if own and len(addresses) == 1 and answers[-1]:
             return []  # a host often cannot reach its own public address
-        return [address for address, is_told in zip(addresses, answers, strict=False) if not is_told]
+        return [
+            address for address, is_told in zip(addresses, answers, strict=False) if not is_told
+        ]
 
     def _listen_as_before(self, port_file: Path) -> tuple[str, int]:
         """On the same port if it is free, so that a restart changes no service's URL."""

@@ -172,7 +172,9 @@ class Endpoint:
                     if size_bytes > MAX_BODY_BYTES:
                         raise _too_large()
                     if self._held_bytes > MAX_HELD_BYTES:
-                        problem = f"the gateway holds {MAX_HELD_BYTES >> 20} MiB of requests already"
+                        problem = (
+                            f"the gateway holds {MAX_HELD_BYTES >> 20} MiB of requests already"
+                        )
                         raise Refusal(503, "overloaded", problem)
         except TimeoutError:
             raise Refusal(408, "bad_request", f"the body took over {BODY_LIMIT_S} s") from None

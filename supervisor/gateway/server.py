@@ -106,7 +106,9 @@ class Gateway:
                 await self._hold_tunnel(line, Machine(*agent.groups()), peer)
             elif greeting.startswith("visit "):
                 await self._carry_visit(line, greeting.removeprefix("visit "), peer)
-            elif hmac.compare_digest(greeting.encode(), reread_greeting(self._secrets_key).encode()):
+            elif hmac.compare_digest(
+                greeting.encode(), reread_greeting(self._secrets_key).encode()
+            ):
                 answer = b"ok\n" if await self.directory.read_tokens() else b"no\n"
                 await asyncio.get_running_loop().sock_sendall(line, answer)
         except OSError:

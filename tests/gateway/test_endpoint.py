@@ -203,12 +203,16 @@ def test_a_request_that_every_replica_drops_is_sent_only_so_often(service, retry
     assert (sum(sizes), len(sizes)) == (tries, min(tries, 2))
 
 
-@pytest.mark.parametrize("framing", [b"Content-Length: 9\r\n\r\n", b"Transfer-Encoding: chunked\r\n\r\n9\r\n"])
+@pytest.mark.parametrize(
+    "framing", [b"Content-Length: 9\r\n\r\n", b"Transfer-Encoding: chunked\r\n\r\n9\r\n"]
+)
 def test_a_reply_that_is_cut_off_never_looks_whole(service, framing):
     cut = b"HTTP/1.1 200 OK\r\n" + framing + b"half"
     with pytest.raises(http.client.IncompleteRead):
         raw_reply(service, cut).read()
-    head = f"POST /services/{SERVICE}/raw HTTP/1.0\r\n{AUTHORIZED}Content-Length: {len(cut)}\r\n\r\n"
+    head = (
+        f"POST /services/{SERVICE}/raw HTTP/1.0\r\n{AUTHORIZED}Content-Length: {len(cut)}\r\n\r\n"
+    )
     with pytest.raises(ConnectionResetError):
         service.connect(head.encode() + cut).makefile("rb").read()
 
