@@ -31,7 +31,7 @@ _TARGET = re.compile(r"/services/([a-z0-9-]{1,64})(?:/|(?=\?)|$)(.*)", re.DOTALL
 T = TypeVar("T")
 
 _server_log = logging.getLogger(__name__)
-# A malformed request gets its 400. Logging it would let anyone fill the log, and might show a token.
+# A malformed request gets its 400. Logging it would let anyone fill the log, and may show a token.
 _server_log.addFilter(
     lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 )

@@ -85,7 +85,8 @@ def test_no_token_and_no_header_of_the_connection_is_passed_on(service):
 def test_a_reply_keeps_its_status_and_repeated_headers(service):
     reply = raw_reply(
         service,
-        b"HTTP/1.1 103 Hint\r\nLink: x\r\n\r\nHTTP/1.1 503 Busy\r\nSet-Cookie: a\r\nSet-Cookie: b\r\n"
+        b"HTTP/1.1 103 Hint\r\nLink: x\r\n\r\n"
+        b"HTTP/1.1 503 Busy\r\nSet-Cookie: a\r\nSet-Cookie: b\r\n"
         b"Keep-Alive: 5\r\nLocation: http://127.0.0.1:{port}/docs/\r\nContent-Length: 2\r\n\r\nno",
     )
     assert (reply.status, reply.read()) == (503, b"no")

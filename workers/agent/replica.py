@@ -44,6 +44,9 @@ class Replica:
 
     def choose_port(self) -> int:
         """Anew for each attempt, since not every server can take a port that was just in use."""
+        if self._serving.port:
+            self.port = self._serving.port
+            return self.port
         for port in random.sample(PORTS, 100):
             with socket.socket() as trial, suppress(OSError):
                 trial.bind((LOOPBACK, port))

@@ -142,6 +142,7 @@ class Serving(Struct, frozen=True, kw_only=True):
     ready: str  # a path that answers 2xx when the server can take requests
     ready_within_s: float = 1800  # of the command's start
     unhealthy_after_s: float = 60  # of failing that probe, once it has passed
+    port: int | None = None  # for a server that cannot be told one
 
 
 CheckpointFormat = Literal[
