@@ -88,7 +88,7 @@ def test_a_tunnel_reaches_a_port_on_the_machines_loopback(gateway, pair):
 def test_idle_and_garbled_connections_keep_nobody_out(gateway, pair, monkeypatch):
     monkeypatch.setattr(server, "MAX_STRANGERS", 4)
     idle = [socket.create_connection(("127.0.0.1", gateway.port), 60) for _ in range(8)]
-    for junk in ("", "GET / HTTP/1.1", "agent ../x y", "x" * 5000):
+    for junk in ("", "get / HTTP/1.1", "agent ../x y", "x" * 5000):
         assert gateway.answer_to(junk) == ""
     assert gateway.answer_to("visit ä.b.c").startswith("no the ticket")
 

@@ -37,12 +37,12 @@ class Replicas(ExitStack):
         self.routing = replace(self.routing, revision=self.routing.revision + 1, **fields)
         store_routing(self.bucket, SECRETS_KEY, service, self.routing)
 
-    def start(self, service=SERVICE, run="exec python server.py", **limits):
+    def start(self, service=SERVICE, run="exec python server.py", timing=None, **limits):
         job = f"{service}m{len(self.machines)}"
         (self.folder / job).mkdir()
         rig = self.enter_context(Rig(self.folder / job, job))
         serving = Serving(ready="/health", **limits)
-        rig.submit(run, files={"server.py": SERVER.read_text()}, serving=serving)
+        rig.submit(run, files={"server.py": SERVER.read_text()}, serving=serving, **timing or {})
         machine = self.machines[job] = rig.boot(**PINNED)
         gateways = visits.Gateways(addresses=(f"127.0.0.1:{self.port}",))
         mailbox(rig, machine).put(visits.GATEWAYS, gateways)

@@ -12,10 +12,11 @@ from workers.agent.replica import Replica
 DRAIN_SHARE, DRAIN_LIMIT_S = 0.1, 5
 END_SHARE, END_LIMIT_S = 0.2, 5
 GRACE_DRAIN_SHARE = 0.75  # of `stop_grace_s`; the rest is the server's, to exit in
+BUSY_EXIT_LIMIT_S = 2
 
 
 class ReplicaAttempt(Attempt):
-    _drain_began_at = math.inf
+    _kill_by = math.inf
 
     def _supervise(self, command: Command, log: LogWriter) -> tuple[str | None, bool]:
         replica = self._job.replica
@@ -48,7 +49,7 @@ class ReplicaAttempt(Attempt):
         return time.time() >= self._kill_at() - min(DRAIN_LIMIT_S, self._window_s * DRAIN_SHARE)
 
     def _drain(self, replica: Replica, command: Command) -> None:
-        self._drain_began_at = time.time()
+        self._kill_by = time.time() + self._assignment.stop_grace_s
         replica.drain()
         self._watch.until(
             lambda: replica.is_drained() or command.code is not None or self._is_time_to_kill(),
@@ -59,6 +60,9 @@ class ReplicaAttempt(Attempt):
         if left := replica.requests():
             message = f"{left} request(s) were still in flight when the server had to stop"
             self._reporter.note("drain_cut_short", message)
+            # A signalled server may hold its connections open and idle, as llama.cpp's does. Their
+            # requests go elsewhere only when it is dead.
+            self._kill_by = min(self._kill_by, time.time() + BUSY_EXIT_LIMIT_S)
 
     def _reason_to_stop(self) -> str | None:
         """A server has no checkpoint to wait for."""
@@ -66,10 +70,7 @@ class ReplicaAttempt(Attempt):
         return reason or ("the controller stopped it" if self._assignment.stop else None)
 
     def _kill_at(self) -> float:
-        return min(
-            self._must_end_by - min(END_LIMIT_S, self._window_s * END_SHARE),
-            self._drain_began_at + self._assignment.stop_grace_s,
-        )
+        return min(self._kill_by, self._must_end_by - min(END_LIMIT_S, self._window_s * END_SHARE))
 
     def _is_time_to_kill(self) -> bool:
         return time.time() >= self._kill_at()
