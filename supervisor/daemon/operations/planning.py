@@ -132,7 +132,7 @@ def _registry_warnings(file: JobFile, choices: list[placement.Choice]) -> list[s
     return [
         f"machines on {cloud} cannot log in to ECR, so the job would fail there; set"
         " resources.infra to aws, or give `container` a username and password_secret"
-        for cloud in sorted({choice.offer.provider for choice in choices} & {"azure", "gcp"})
+        for cloud in sorted({choice.offer.provider for choice in choices} & {"azure", "gcp", "oci"})
     ]
 
 

@@ -1,0 +1,1 @@
+"""Oracle Cloud Infrastructure, over HTTP that we sign ourselves."""
