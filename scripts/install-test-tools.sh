@@ -23,6 +23,7 @@ from_conda minio minio-server bin/minio
 from_conda tofu opentofu bin/tofu
 from_conda terraform-provider-google terraform-provider-google=7.33 'terraform-provider-google_v*'
 from_conda terraform-provider-azurerm terraform-provider-azurerm=4.74 'terraform-provider-azurerm_v*'
+from_conda terraform-provider-oci terraform-provider-oci=8.3 'terraform-provider-oci_v*'
 
 if [ ! -e "$tools/bin/azurite-blob" ]; then
   npm install --silent --prefix "$tools/azurite" azurite@3.35.0

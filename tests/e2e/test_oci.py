@@ -70,3 +70,13 @@ def test_a_job_survives_a_failed_launch_a_lost_reply_a_notice_and_a_machine_that
     assert [attempt for attempt, _ in starts] == ["1", "2", "3"]
     assert 0 < int(saved) == int(starts[1][1]) < int(starts[2][1])
     assert len(cloud.fleet.instances) == 4
+
+
+@pytest.mark.slow
+def test_a_trial_launch_passes_though_the_small_gpus_are_not_preemptible(on_oci):
+    deployment, cloud = on_oci
+    deployment.stop()
+    checks = deployment.ctl_json("doctor", "--launch", "--yes")
+
+    assert (checks[-1]["name"], checks[-1]["ok"]) == ("oci removal", True)
+    assert (len(cloud.fleet.instances), cloud.leftovers()) == (2, [])

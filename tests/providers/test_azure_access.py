@@ -3,10 +3,7 @@
 import base64
 import ipaddress
 import json
-import os
-import shutil
 import ssl
-import subprocess
 import time
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -30,6 +27,7 @@ from tests.support.clouds.azure_http import Server
 from tests.support.clouds.reserving import reserve
 from tests.support.controller_machine import installed
 from tests.support.launching import boot_data, launch
+from tests.support.tofu import Tofu
 from workers.clouds.base import open_cloud
 
 TEMPLATE = Path(__file__).parents[2] / "deploy/azure"
@@ -151,25 +149,7 @@ def test_a_failed_sign_in_asks_for_a_person(identity_service, https_cloud):
 
 @pytest.fixture
 def tofu(tmp_path):
-    """Runs OpenTofu on a copy of the template."""
-    plugin = shutil.which("terraform-provider-azurerm")
-    assert plugin, "put terraform-provider-azurerm on PATH"
-    folder = shutil.copytree(TEMPLATE.parent, tmp_path, dirs_exist_ok=True) / "azure"
-    # An override needs no `init`, which would go to the network.
-    overrides = f'"hashicorp/azurerm" = "{Path(plugin).resolve().parent}"'
-    (tmp_path / "tofurc").write_text(
-        f"provider_installation {{\ndev_overrides {{\n{overrides}\n}}\n}}\n"
-    )
-    env = os.environ | {"TF_CLI_CONFIG_FILE": str(tmp_path / "tofurc")}
-
-    def run(*command):
-        done = subprocess.run(
-            ["tofu", *command, "-no-color"], cwd=folder, env=env, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    return run
+    return Tofu(tmp_path, "azure", "hashicorp/azurerm")
 
 
 DATA = f"{GROUP}/providers/Microsoft.Storage/storageAccounts/mydata"

@@ -1,9 +1,6 @@
 """deploy/gcp grants what the adapter and its agents use, and no more."""
 
 import json
-import os
-import shutil
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +15,7 @@ from tests.support.clouds import gcp_api
 from tests.support.clouds.gcp import Harness
 from tests.support.controller_machine import installed
 from tests.support.launching import boot_data, launch, order
+from tests.support.tofu import Tofu
 from workers.clouds.base import open_cloud
 
 TEMPLATE = Path(__file__).parents[2] / "deploy/gcp"
@@ -101,25 +99,7 @@ def test_the_roles_allow_every_call_we_make_and_nothing_else(calls, caller):
 
 @pytest.fixture(scope="module")
 def tofu(tmp_path_factory):
-    plugin = shutil.which("terraform-provider-google")
-    assert plugin, "terraform-provider-google is not on PATH; conda-forge has it"
-    folder = shutil.copytree(TEMPLATE.parent, tmp_path_factory.mktemp("tofu") / "deploy") / "gcp"
-    # An override needs no `init`, which would go to the network.
-    override = f'"hashicorp/google" = "{Path(plugin).resolve().parent}"'
-    (folder / "tofurc").write_text(
-        f"provider_installation {{\ndev_overrides {{\n{override}\n}}\n}}"
-    )
-
-    def run(*command):
-        env = os.environ | {"TF_CLI_CONFIG_FILE": str(folder / "tofurc")}
-        done = subprocess.run(
-            ["tofu", *command], cwd=folder, env=env, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    run.folder = folder
-    return run
+    return Tofu(tmp_path_factory.mktemp("tofu"), "gcp", "hashicorp/google")
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +125,7 @@ def resources(applied, kind):
 @pytest.mark.system
 def test_the_template_is_valid(tofu):
     tofu("fmt", "-check", "-diff")
-    tofu("validate", "-no-color")
+    tofu("validate")
 
 
 @pytest.mark.system
