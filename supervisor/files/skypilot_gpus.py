@@ -137,6 +137,8 @@ def _problem(name: str, count: int, clouds: Collection[str], has_image: bool) ->
     problem = f"is not known to be sold on {', '.join(clouds)}"
     if counts:
         problem += f"; a machine has {' or '.join(map(str, counts))} of them"
+    elif name in _SOLD_ELSEWHERE:
+        problem += "; Vast.ai may have it, if resources.infra names vast"
     return problem
 
 

@@ -20,11 +20,19 @@ _DEFAULT_GB_PER_CPU = 4
 _LEAST_DISK_GB = 150
 
 _OWN_CLUSTERS = ("kubernetes", "slurm", "ssh")
+_WITHOUT_REGIONS = {name: f"the daemon has one {name} cluster" for name in _OWN_CLUSTERS} | {
+    "vast": "an admin chooses the countries, in providers.vast.countries"
+}
 _SYNONYMS = {"k8s": "kubernetes"}
 _IMAGE_SHAPES = {
     "aws": "ami-[0-9a-f]+",
     "gcp": "projects/.+",
     "azure": "/subscriptions/.+|/CommunityGalleries/.+|[^:/]+(:[^:/]+){3}",
+    "oci": r"ocid1\.image\..+",
+}
+_WARNINGS = {
+    "oci": "a machine with a GPU boots Oracle Linux 9, which has dnf and no apt-get",
+    "vast": "a host can read its machine, so the job gets secrets only if an admin allows that",
 }
 _INSTEAD = {
     "autostop": "the machine is removed when run ends",
@@ -174,6 +182,8 @@ def _is_supported(sky: SkyCandidate, notes: list[str]) -> bool:
     cloud = _parts(sky)[0]
     if _is_foreign(sky):
         notes.append(f"resources: the cloud {shown(cloud)} is not supported and was left out")
+    if cloud in _WARNINGS:
+        notes.append(f"resources: on {cloud}, {_WARNINGS[cloud]}")
     if cloud in _OWN_CLUSTERS:
         notes.append("resources: the job will not have that cluster's shared folders or software")
     elif _is_foreign(sky) and not sky.image_id:
@@ -183,9 +193,11 @@ def _is_supported(sky: SkyCandidate, notes: list[str]) -> bool:
 
 def _infra(sky: SkyCandidate, notes: list[str]) -> list[str]:
     cloud, region, zone = _parts(sky)
-    if cloud in _OWN_CLUSTERS and region:
-        notes.append(f"resources: {shown(region)} was left out; the daemon has one {cloud} cluster")
+    if cloud in _WITHOUT_REGIONS and region:
+        notes.append(f"resources: {shown(region)} was left out; {_WITHOUT_REGIONS[cloud]}")
         region = zone = ""
+    if cloud == "oci" and region and (domain := re.search("-ad-[0-9]$", zone)):
+        zone = region + domain[0]
     if zone and not region and (match := re.fullmatch(r"(.+[0-9])-?[a-z]", zone)):
         region = match[1]
     if region and not cloud:
@@ -209,10 +221,13 @@ def _accelerators(sky: SkyCandidate, notes: list[str]) -> list[str]:
 
 
 def _instance_type(sky: SkyCandidate, notes: list[str]) -> list[str]:
-    if sky.instance_type and _is_foreign(sky):
+    # SkyPilot has names of its own for Vast.ai's offers and for Oracle's flexible shapes.
+    is_made_up = _parts(sky)[0] == "vast" or "$" in (sky.instance_type or "")
+    if sky.instance_type and (is_made_up or _is_foreign(sky)):
+        whose = "SkyPilot's own" if is_made_up else "another cloud's"
         notes.append(
-            f"resources.instance_type: {shown(sky.instance_type)} is another cloud's and was left "
-            "out; ask for its accelerators, cpus and memory"
+            f"resources.instance_type: {shown(sky.instance_type)} is {whose} and was left out; "
+            "ask for its accelerators, cpus and memory"
         )
         return []
     return [sky.instance_type] if sky.instance_type else []
@@ -301,12 +316,12 @@ def _image(candidates: list[SkyResources], notes: list[str]) -> tuple[str | None
                 "set resources.infra"
             )
         own_containers, own_machines = [], []
-        is_pod = _parts(each)[0] == "kubernetes"
+        is_container = _parts(each)[0] in ("kubernetes", "vast")
         for region, image in by_region.items():
             label = f"resources.image_id: {shown(image)}"
             if image.startswith("skypilot:"):
                 notes.append(f"{label} is SkyPilot's own and was left out")
-            elif image.startswith("docker:") or region == "docker" or is_pod:
+            elif image.startswith("docker:") or region == "docker" or is_container:
                 own_containers.append(image.removeprefix("docker:"))
             elif not _cloud_of(image) and re.search("[:/]" if _is_foreign(each) else ":", image):
                 notes.append(f"{label} was taken to be a container's image")

@@ -141,6 +141,9 @@ def test_an_unquoted_boolean_is_passed_as_skypilot_passes_it(converted):
         ("accelerators: RTX4090:1", "RTX4090:1 L4:1 A10G:1", "added L4:1 and A10G:1"),
         ("accelerators: RTX6000-Ada:4", "RTX6000ADA:4 L40S:4", "added L40S:4"),
         ("accelerators: [RTX4090, H100]", "RTX4090:1 H100:1", "not known to be sold"),
+        ("accelerators: [RTX3090, L4]", "RTX3090:1 L4:1", "if resources.infra names vast"),
+        ("accelerators: RTX4090, infra: vast", "RTX4090:1", "a host can read its machine"),
+        ("accelerators: V100, infra: oci", "V100:1", "Oracle Linux 9"),
         ("accelerators: A10G, infra: gcp", "A10G:1 L4:1", "not known to be sold on gcp"),
         ("accelerators: V100:2", "V100:2 L4:2", "needs a resources.image_id"),
         ("accelerators: V100, image_id: ami-1", "V100:1", "resources.infra is aws"),
@@ -161,6 +164,7 @@ def test_gpus_get_our_names_and_the_nearest_that_are_sold(converted, resources, 
     [
         ("cloud: runpod, image_id: 'team/torch:2.4'", "team/torch:2.4", None),
         ("infra: k8s, image_id: team/torch", "team/torch", None),
+        ("infra: vast, image_id: team/torch", "team/torch", None),
         ("image_id: 'ubuntu:24.04'", "ubuntu:24.04", None),
         ("image_id: {docker: team/torch, us-east-1: ami-1}", "team/torch", "ami-1"),
         ("cloud: nebius, image_id: ubuntu22.04-cuda12", None, None),
@@ -172,6 +176,20 @@ def test_gpus_get_our_names_and_the_nearest_that_are_sold(converted, resources, 
 def test_an_image_is_told_from_a_containers(converted, resources, container, image_id):
     job, _ = converted(f"run: x\nresources: {{{resources}}}")
     assert (job.container and job.container.image, job.resources.image_id) == (container, image_id)
+
+
+@pytest.mark.parametrize(
+    ("resources", "infra"),
+    [
+        ("infra: vast/Sweden, instance_type: 1x-RTX_4090-32-65536", "vast"),
+        ("infra: oci/us-phoenix-1/PHX-AD-2", "oci/us-phoenix-1/us-phoenix-1-ad-2"),
+        ("cloud: oci, instance_type: VM.Standard.E4.Flex$_4_16", "oci"),
+        ("image_id: ocid1.image.oc1.iad.aaaa", "oci"),
+    ],
+)
+def test_vast_and_oracle_keep_only_the_names_that_mean_something_here(converted, resources, infra):
+    ours = converted(f"run: x\nresources: {{{resources}}}")[0].resources
+    assert (list(ours.infra), list(ours.instance_type)) == ([infra], [])
 
 
 @pytest.mark.parametrize(
