@@ -1,4 +1,7 @@
-"""Hosts that are for rent. Each is a pool, since each has prices and a record of its own."""
+"""Hosts that are for rent. Each is a pool, since each has prices and a record of its own.
+
+A pool's prices include the disk, for which a host may charge more than for its GPU.
+"""
 
 import math
 import re
@@ -26,6 +29,10 @@ def pool_of(hardware: Hardware) -> Pool:
 def least_price(ask: Ask, market: Market) -> float:
     """Infinite where it is not sold that way."""
     return (ask.min_bid if market == "spot" else ask.dph_base) or math.inf
+
+
+def disk_price(ask: Ask, disk_gb: int) -> float:
+    return disk_gb * ask.storage_cost / HOURS_A_MONTH
 
 
 class Marketplace:
@@ -97,7 +104,7 @@ class Marketplace:
     ) -> dict[Pool, Ask]:
         types = {kind.lower() for kind in needs.instance_types}
         best: dict[Pool, Ask] = {}
-        for ask in sorted(asks, key=lambda a: least_price(a, market) + _disk_price(a, disk_gb)):
+        for ask in sorted(asks, key=lambda a: least_price(a, market) + disk_price(a, disk_gb)):
             pool = pool_of(ask)
             is_wanted = not types or pool.instance_type.lower() in types
             has_room = len(best) < self._settings.hosts_offered
@@ -106,23 +113,19 @@ class Marketplace:
         return best
 
     def _offer(self, ask: Ask, spot: Ask | None, on_demand: Ask | None, disk_gb: int) -> Offer:
+        disk = disk_price(ask, disk_gb)
         return Offer(
             pool=pool_of(ask),
-            spot_price=self.bid_on(spot) if spot else None,
-            on_demand_price=on_demand.dph_base if on_demand else None,
+            spot_price=self.bid_on(spot) + disk if spot else None,
+            on_demand_price=least_price(on_demand, "on-demand") + disk if on_demand else None,
             priced_at=time.time(),
             notice_s=0,
             boot_s=BOOT_S,
             accelerator=gpus.accelerator_of(ask),
             cpus=ask.cpu_cores_effective,
             memory_gb=ask.cpu_ram / 1000,
-            disk_price=_disk_price(ask, disk_gb),
             billing=Billing(egress_per_gb=ask.inet_up_cost, ingress_per_gb=ask.inet_down_cost),
         )
-
-
-def _disk_price(ask: Ask, disk_gb: int) -> float:
-    return disk_gb * ask.storage_cost / HOURS_A_MONTH
 
 
 def _accelerator_in(instance_type: str) -> Accelerator | None:

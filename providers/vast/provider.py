@@ -27,7 +27,7 @@ from providers.base import (
 from providers.checks import run_check
 from providers.vast import boot_text, errors, rentals
 from providers.vast.api import Api, Ask, Contract
-from providers.vast.market import REGION, Marketplace, least_price
+from providers.vast.market import REGION, Marketplace, disk_price, least_price
 from providers.vast.settings import Settings
 
 _NO_RENTAL = 0  # no instance has this id
@@ -95,10 +95,12 @@ class Adapter(Provider):
         market: Market = request["market"]
         script = request["boot_script"].replace(KEY_PLACEHOLDER, job_key)
         body = request["rental"] | {"env": boot_text.variables(script)}
-        ask = self._ask_in(pool, market, body["disk"], request["price"])
+        quoted, disk_gb = request["price"], body["disk"]
+        ask = self._ask_in(pool, market, disk_gb, quoted)
         if market == "spot":
-            # A winner pays its own bid, so this is what the job's bill and its limits count on.
-            body["price"] = request["price"] or self._market.bid_on(ask)
+            # A winner pays its own bid, so with the disk this is what the job's bill counts on.
+            bid = quoted - disk_price(ask, disk_gb) if quoted else self._market.bid_on(ask)
+            body["price"] = round(bid, 6)
         rental = self._rental_in(self._api.rent(ask.id, body))
         instance, job = rentals.instance_and_job(body["label"])
         return Machine(
@@ -117,7 +119,8 @@ class Adapter(Provider):
             raise Throttled(f"cannot search the offers: {error}") from error
         if ask is None:
             raise NoCapacity(f"{pool.zone} no longer offers {pool.instance_type}")
-        if quoted is not None and (price := least_price(ask, market)) > quoted + _ROUNDING:
+        price = least_price(ask, market) + disk_price(ask, disk_gb)
+        if quoted is not None and price > quoted + _ROUNDING:
             raise PriceTooLow(f"{pool.zone} now asks ${price:.4f} an hour, up from ${quoted:.4f}")
         return ask
 

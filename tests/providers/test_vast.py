@@ -45,8 +45,8 @@ def hosts_offered(cloud, hosts, needs=None, **settings):
 def test_an_offer_holds_the_bid_the_disk_and_both_directions_of_traffic(cloud):
     offer = adapter(cloud, bid_margin=0.25).offers("global", Needs(disk_gb=200))[0]
 
-    assert (offer.pool, offer.spot_price, offer.on_demand_price) == (cloud.pool, 0.25, 0.4)
-    assert offer.disk_price == pytest.approx(0.04)
+    assert (offer.pool, offer.disk_price) == (cloud.pool, 0)
+    assert (offer.spot_price, offer.on_demand_price) == pytest.approx((0.25 + 0.04, 0.4 + 0.04))
     assert (offer.billing.egress_per_gb, offer.billing.ingress_per_gb) == (0.004, 0.003)
 
 
@@ -93,16 +93,18 @@ def test_gpus_go_by_the_names_that_other_clouds_use(cloud):
     assert hosts_offered(cloud, hosts, Needs(instance_types=("1x-A100-80GB",))) == [1]
 
 
-def test_the_bid_is_the_price_that_the_job_was_quoted(cloud):
-    launch(cloud.provider(), cloud.pool, "m-1", price=0.21, container_image="mine:1", disk_gb=80)
+def test_the_bid_and_the_disk_come_to_the_price_that_the_job_was_quoted(cloud):
+    launch(cloud.provider(), cloud.pool, "m-1", price=0.23, container_image="mine:1", disk_gb=100)
 
     sent = cloud.rental("m-1")["request"]
-    assert (sent["price"], sent["image"], sent["disk"]) == (0.21, "mine:1", 80)
+    assert (sent["price"], sent["image"], sent["disk"]) == (0.21, "mine:1", 100)
     assert sent["cancel_unavail"] is True
 
 
-@pytest.mark.parametrize(("market", "quoted"), [("spot", 0.19), ("on-demand", 0.39)])
-def test_a_host_that_has_raised_its_price_is_not_rented(cloud, market, quoted):
+@pytest.mark.parametrize(("market", "quoted"), [("spot", 0.23), ("on-demand", 0.41)])
+@pytest.mark.parametrize("raised", [{"min_bid": 0.23, "dph_base": 0.41}, {"storage_cost": 1}])
+def test_a_host_that_has_raised_its_price_is_not_rented(cloud, market, quoted, raised):
+    cloud.api.hosts[1].update(raised)
     with pytest.raises(PriceTooLow, match="up from"):
         launch(cloud.provider(), cloud.pool, "m-1", market=market, price=quoted)
     assert cloud.api.made == []
