@@ -18,12 +18,10 @@ from tests.support import bucket_servers
 from tests.support.clouds.vast import Harness
 from tests.support.deployment import COUNTER, Deployment
 from tests.support.minio_server import PASSWORD, ROLE, Minio
-from tests.support.waiting import wait_for
+from tests.support.waiting import free_port, wait_for
 from workers.storage import protocol, sealing
 from workers.storage.bucket import Bucket, BucketError
 from workers.storage.renewals import Renewal, renewal_key
-
-pytestmark = pytest.mark.system
 
 ON_VAST = {"infra": "vast", "accelerators": "RTX4090"}
 SECRETS_KEY = "the secrets key of this test"
@@ -37,7 +35,7 @@ def minio(tmp_path_factory):
 
 
 @contextmanager
-def on_vast(folder, minio, bucket, **words):
+def on_vast(folder, minio, bucket, gateway=False, **words):
     with (
         Harness(folder / "vast", run_guests=True) as cloud,
         Deployment(
@@ -54,6 +52,7 @@ def on_vast(folder, minio, bucket, **words):
             },
             providers={"vast": cloud.config()},
             timing={"cloud_poll": "0.5s"},
+            **({"gateway": {"address": f"127.0.0.1:{free_port()}"}} if gateway else {}),
         ) as deployment,
     ):
         try:
@@ -91,6 +90,7 @@ def renewal_of(bucket, instance):
     return data and protocol.decode(data, Renewal)
 
 
+@pytest.mark.system
 def test_a_machines_credentials_reach_its_own_job_and_what_it_mounts_and_nothing_else(minio):
     everything, data = minio.new_bucket("guarded", "spot"), minio.new_bucket("data")
     task = protocol.Task(
@@ -139,6 +139,7 @@ def test_a_machines_credentials_reach_its_own_job_and_what_it_mounts_and_nothing
     assert is_forbidden(mounted.put, "set/1", b"new")
 
 
+@pytest.mark.system
 def test_a_store_that_ignores_the_policy_gives_no_credentials(tmp_path):
     with bucket_servers.moto(tmp_path) as server:
         sessions = sessions_in(*server)
@@ -147,6 +148,7 @@ def test_a_store_that_ignores_the_policy_gives_no_credentials(tmp_path):
         assert Bucket(*server).list("") == []
 
 
+@pytest.mark.system
 def test_a_job_outlives_two_renewals_and_saves_before_its_credentials_lapse(tmp_path, minio):
     bucket = minio.new_bucket("renewing", "spot")
     minio.new_bucket("rows").put("set/a", b"mounted")
@@ -211,8 +213,12 @@ def test_a_job_outlives_two_renewals_and_saves_before_its_credentials_lapse(tmp_
             assert secret not in cloud.boot_script(first)
 
 
+@pytest.mark.system
 def test_a_job_ends_well_despite_a_lost_bid_a_lost_reply_and_machines_that_return(tmp_path, minio):
-    with on_vast(tmp_path, minio, minio.new_bucket("troubled")) as (deployment, cloud):
+    with on_vast(tmp_path, minio, minio.new_bucket("troubled"), gateway=True) as (
+        deployment,
+        cloud,
+    ):
         checks = deployment.ctl("doctor").stdout
         assert "vast bucket access" in checks
         for job, secrets, reason in (
@@ -229,6 +235,8 @@ def test_a_job_ends_well_despite_a_lost_bid_a_lost_reply_and_machines_that_retur
         lost_bid, unanswered = cloud.api.made
         assert list(cloud.api.rentals.values()) == [unanswered]
         assert lost_bid["request"]["price"] == pytest.approx(0.22, abs=1e-3)
+
+        assert "in-42" in deployment.ctl("ssh", job, input="echo in-$((6 * 7)); exit\n").stdout
 
         twin = cloud.api.duplicate(unanswered)
         wait_for(lambda: twin["id"] not in cloud.api.rentals, "the duplicate to be destroyed")
@@ -250,3 +258,13 @@ def test_a_job_ends_well_despite_a_lost_bid_a_lost_reply_and_machines_that_retur
         starts = re.findall(r"attempt (\d+) starts at step (\d+)", deployment.logs(job))
         assert [(attempt, step != "0") for attempt, step in starts] == [("1", False), ("2", True)]
         assert (len(cloud.api.made), cloud.leftovers()) == (4, [])
+
+
+@pytest.mark.slow
+def test_a_trial_launch_passes_with_a_machines_own_credentials(tmp_path, minio):
+    with on_vast(tmp_path, minio, minio.new_bucket("trial")) as (deployment, cloud):
+        deployment.stop()
+        checks = deployment.ctl_json("doctor", "--launch", "--yes")
+
+        assert (checks[-1]["name"], checks[-1]["ok"]) == ("vast removal", True)
+        assert (len(cloud.api.made), cloud.leftovers()) == (2, [])
