@@ -81,6 +81,11 @@ class Submission:
             raise InvalidInput("--from is empty; name a job, a path or a bucket's URL")
         if not isinstance(source, str) or re.match(r"(\.\.?|~)?(/|$)", text):
             self._start_from_path(text)
+        elif text.startswith("job://"):
+            raise InvalidInput(
+                "--from takes a job's name or id alone, and starts from its checkpoint; "
+                "job:// is for file_mounts"
+            )
         elif is_url(text):
             self._refuse_at(f"{text} is a URL")
             self._fields["start_from"] = {"url": text}

@@ -114,6 +114,7 @@ def test_a_token_is_in_no_repr():
         (lambda c, f: c.submit(f, start_from=Path("nowhere")), "nowhere is missing"),
         (lambda c, f: c.submit(f, start_from=f, at="step-1"), "is a path"),
         (lambda c, f: c.submit(f, start_from="s3://b/c", at="step-1"), "is a URL"),
+        (lambda c, f: c.submit(f, start_from="job://a/checkpoint"), "name or id alone"),
         (lambda c, f: c.update("j"), "nothing to change"),
         (lambda c, f: c.update("j", f, priority=0), "make the change there"),
         (lambda c, f: c.update("j", env={"A": "b"}), "job file too"),
