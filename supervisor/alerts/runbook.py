@@ -74,6 +74,15 @@ _STEPS: dict[str, tuple[Step, ...]] = {
         Step("Upgrade every daemon, or restore the damaged record."),
     ),
     "old_daemon": (Step("Find the daemon from before the upgrade, and stop it."),),
+    "replicas_short": (
+        Step("See whether replicas are refused machines, or are failing.", "status {all}"),
+        Step("If they fail, read what the server printed.", "logs {all} --tail 100"),
+        Step("Mend the server, or give it more pools to choose from.", "update {all} FILE"),
+    ),
+    "update_failed": (
+        Step("The old version serves on. Read what the new one printed.", "logs {all} --tail 100"),
+        Step("Mend it, and update again.", "update {all} FILE"),
+    ),
     "unrecognised_checkpoints": (
         Step("See what the save lacks.", "events {job}"),
         Step("A _SUCCESS file, written last, marks a folder as whole."),
@@ -91,6 +100,7 @@ _STEPS: dict[str, tuple[Step, ...]] = {
         Step("If it will not finish, raise the budget.", "update {all} --budget DOLLARS"),
     ),
 }
+_OF_THE_WHOLE_GROUP = ("budget_exhausted", "replicas_short", "update_failed")
 
 
 def steps(alert: Alert, about: str = "") -> list[Step]:
@@ -101,8 +111,8 @@ def steps(alert: Alert, about: str = "") -> list[Step]:
         "all": about or (alert.job_count > 1 and alert.subject) or job,
         "resume": _resuming(alert),
     }
-    if alert.kind == "budget_exhausted" and alert.subject:
-        words["all"] = alert.subject  # a member's budget is its group's
+    if alert.kind in _OF_THE_WHOLE_GROUP and alert.subject:
+        words["all"] = alert.subject
     return [
         Step(text.format(**words), command and f"supervisorctl {command.format(**words)}")
         for text, command in _STEPS.get(alert.kind, ())

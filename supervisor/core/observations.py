@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from supervisor.core.machines.pools import Cause, PoolOffer, Scope
+from supervisor.core.replica_state import Posting, ServiceStatus
 from supervisor.core.spec import Market, Spec
 from supervisor.core.state import Checkpoint, Exit, Permit, Startup
 
@@ -80,6 +81,7 @@ class Reported(_Tagged, frozen=True, kw_only=True):
     attempt: int = 0
     restored: Checkpoint | None = None
     started_at: float | None = None
+    serving_at: float | None = None
     exit: Exit | None = None
     commit: Checkpoint | None = None
     metrics: dict[str, float | None] = {}
@@ -168,12 +170,21 @@ class Grant(_Tagged, frozen=True, kw_only=True):
     market: Market
     budget: float | None = None
     budget_low: bool = False
+    posting: Posting | None = None  # from a service
+
+
+class Recall(_Tagged, frozen=True, kw_only=True):
+    """From the job's service: its posting is over, and it stands by for another."""
+
+    number: int
+    why: str
 
 
 class Revoke(_Tagged, frozen=True, kw_only=True):
     """From the job's group: it is cancelled, and every grant with a lower number is void."""
 
     number: int
+    for_budget: bool = False  # a service has spent its own
 
 
 Observation = (
@@ -196,6 +207,8 @@ Observation = (
     | Remove
     | Drill
     | Grant
+    | Recall
     | Revoke
+    | ServiceStatus
     | Permit
 )

@@ -8,6 +8,7 @@ from supervisor.core.conditions import Condition
 from supervisor.core.instance_states import STATES, InstanceState, Trigger, next_state
 from supervisor.core.limits import NOTHING, Room
 from supervisor.core.machines.pools import PoolOffer, Refusal
+from supervisor.core.replica_state import ReplicaRun, ServiceStatus
 from supervisor.core.spec import Market, Spec
 
 ADMIN = "admin"  # owns what was submitted through the socket or with the deployment's token
@@ -15,6 +16,7 @@ HISTORY_KEPT = 500
 MAX_INSTANCE_NUMBER = 999_999_999
 
 Outcome = Literal["succeeded", "failed", "cancelled"]
+Failure = Literal["job_failed", "restore_failed", "budget_exhausted"]
 State = Literal["pending", "starting", "running", "recovering"] | Outcome
 Phase = Literal["waiting", "booting", "restoring", "running", "ended"]
 Stop = Literal["now", "at_checkpoint"]
@@ -29,6 +31,7 @@ End = Literal[
     "cancelled",
     "budget",
     "timed_out",  # by `max_runtime`
+    "released",  # a replica that its service no longer needs
 ]
 
 
@@ -314,12 +317,14 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     version: int = 1  # of its code and settings
     admitted: bool = True  # a member waits for its turn, and any other job for its parents
     grant_number: int = 0  # of the newest grant or revocation that it has been told
+    replica: ReplicaRun | None = None  # only in a service's members
+    service: ServiceStatus | None = None  # only in one of them
     permit: Permit = Permit()  # the newest that it has been told, less what it has given up
     demand: Demand | None = None
     quota_waits: dict[str, QuotaWait] = {}  # the lines that it stands in, by `scope_key`
     begun: bool = False  # has launched since it was submitted or resumed
     outcome: Outcome | None = None
-    failure: Literal["job_failed", "restore_failed", "budget_exhausted"] | None = None
+    failure: Failure | None = None
     ended_at: float | None = None
     machines_kept_until: float | None = None  # after a crash, by `keep_failed`
     removed: bool = False
@@ -367,6 +372,10 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     def state(self) -> State:
         if self.outcome:
             return self.outcome
+        if self.replica:
+            if self.attempt and self.replica.first_served_at is not None:
+                return "running"
+            return "pending" if self.phase in ("waiting", "ended") else "starting"
         if self.phase == "running":
             return "running"
         if self.past_attempts:
@@ -391,6 +400,8 @@ class Job(Struct, kw_only=True, omit_defaults=True):
     @property
     def has_started(self) -> bool:
         """It is at work, or was until it lost or left its machines."""
+        if self.replica and not self.attempt:
+            return self.admitted and bool(self.replica.posting and self.replica.posting.is_urgent)
         if self.attempt or not self.begun:
             return self.begun
         last = self.past_attempts[-1].end if self.past_attempts else None

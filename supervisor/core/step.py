@@ -5,8 +5,9 @@ import math
 from msgspec.structs import replace
 
 from supervisor.core.machines.pools import UNKNOWN, PoolEvent, PoolOffer, PoolStats, View, scope_key
+from supervisor.core.replica_state import Ending, EndingCause
 from supervisor.core.spec import Market
-from supervisor.core.state import Demand, Event, Instance, Job, Outcome
+from supervisor.core.state import Demand, Drought, Event, Failure, Instance, Job, Outcome
 
 
 class Step:
@@ -69,13 +70,29 @@ class Step:
     def stats(self, offer: PoolOffer, market: Market) -> PoolStats:
         return self.view.pool_stats.get(scope_key(offer, market), UNKNOWN)
 
-    def end_job(self, outcome: Outcome, reason: str) -> None:
+    def end_job(self, outcome: Outcome, reason: str, failure: Failure = "job_failed") -> None:
+        """Only its service can end a member of one, so this ends just the member's replica."""
+        if self.job.replica and outcome != "cancelled":
+            self.end_posting("budget" if failure == "budget_exhausted" else "failed", reason)
+        else:
+            self.end_for_good(outcome, reason, failure)
+
+    def end_for_good(self, outcome: Outcome, reason: str, failure: Failure = "job_failed") -> None:
         """The first outcome stands."""
         job = self.job
         if job.outcome is None:
             job.outcome, job.reason, job.ended_at = outcome, reason, self.now
-            job.failure = "job_failed" if outcome == "failed" else None
+            job.failure = failure if outcome == "failed" else None
             self.log(outcome, reason)
+
+    def end_posting(self, cause: EndingCause, detail: str) -> None:
+        """The first ending stands."""
+        job = self.job
+        if job.replica and job.replica.is_posted:
+            ending = Ending(cause=cause, at=self.now, detail=detail)
+            job.replica, job.admitted = replace(job.replica, ending=ending, serving_at=None), False
+            job.drought = Drought(reservation=job.drought.reservation)
+            self.log("replica_failed" if cause == "failed" else "replica_ended", detail)
 
     def measure(self, name: str, seconds: float) -> None:
         recent = (*getattr(self.job.measures, name), max(seconds, 0))[-5:]

@@ -22,9 +22,11 @@ from supervisor.daemon.reconcile.admitter import Admitter
 from supervisor.daemon.reconcile.launch_requests import RequestBuilder
 from supervisor.daemon.reconcile.performer import Performer
 from supervisor.daemon.reconcile.reconciler import Reconciler
+from supervisor.daemon.reconcile.service_turns import ServiceTurns
 from supervisor.daemon.state.admissions import Admissions
 from supervisor.daemon.state.mirror import Mirror
 from supervisor.daemon.state.records import Records
+from supervisor.daemon.state.service_versions import ServiceVersions
 from supervisor.daemon.state.store import Store
 from supervisor.daemon.state.submits import Submits
 from supervisor.files.config import Config
@@ -80,6 +82,7 @@ class Context:
         self.records = Records(bucket)
         self.admissions = Admissions(bucket, map, clock)
         self.submits = Submits(bucket)
+        self.service_versions = ServiceVersions(bucket)
         self.mirror = Mirror(store)
         package_index = config.package_index.get_secret_value() if config.package_index else None
         masker = masker_for(config, access, secrets_key)
@@ -111,6 +114,7 @@ class Context:
             records=self.records,
             mirror=self.mirror,
             reconciler=self.reconciler,
+            services=ServiceTurns(self),
             pools=self.pools,
             limits=self.limits,
             map=map,

@@ -6,6 +6,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self
 
@@ -41,6 +42,7 @@ from supervisor.files.job_sections import (
     Resources,
 )
 from supervisor.files.reader import MAX_FILE_BYTES, Document, read_document
+from supervisor.files.service_section import NOT_FOR_SERVICES, Service
 from supervisor.files.validation import Conflict, validate
 
 MAX_MEMBERS = 10_000
@@ -233,6 +235,7 @@ class JobFile(Section):
     """How many of the running members stay on on-demand, for a guaranteed pace."""
     rank_by: RankBy | None = None
     """The metric that orders the members of a sweep or array."""
+    service: Service | None = None
     resources: Resources = Resources()
     checkpoint: Checkpoint = Checkpoint()
     policy: Policy = Field(default=Policy(), validate_default=True)
@@ -268,6 +271,21 @@ class JobFile(Section):
             Member(f"{stem}-{index}", self.envs | dict(zip(self.sweep, row, strict=True)), index)
             for index, row in enumerate(rows)
         ]
+
+    @model_validator(mode="after")
+    def _check_service(self) -> Self:
+        if self.service is None:
+            return self
+        plain = JobFile(run=self.run)
+        for key, why in NOT_FOR_SERVICES.items():
+            given, default = (reduce(getattr, key, file) for file in (self, plain))
+            if given != default:
+                raise Conflict(key, why)
+        if self.policy.market not in ("spot", "on-demand"):
+            raise Conflict(("policy", "market"), "should be spot or on-demand for a service")
+        if "succeeded" in self.policy.notify:
+            raise Conflict(("policy", "notify"), "a service never succeeds; keep only `failed`")
+        return self
 
     @model_validator(mode="after")
     def _check_group(self) -> Self:

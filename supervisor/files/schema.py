@@ -21,6 +21,7 @@ def job_schema() -> dict[str, Any]:
         del schema["properties"][key]["default"]
     sections["Container"] = {"anyOf": [{"type": "string"}, sections["Container"]]}
     sections["Nodes"] = {"anyOf": [{"type": "integer", "minimum": 1}, sections["Nodes"]]}
+    sections["Replicas"] = {"anyOf": [{"type": "integer", "minimum": 1}, sections["Replicas"]]}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         **schema,

@@ -15,12 +15,13 @@ from msgspec.structs import replace
 
 from supervisor.core.admission import allowances
 from supervisor.core.admission.groups import Group, member_id, shared_budget
+from supervisor.core.admission.service_state import Service
 from supervisor.core.jobs.budget import WARN_AT
 from supervisor.core.machines import billing
-from supervisor.core.observations import Grant, Revoke
+from supervisor.core.observations import Grant, Recall, Revoke
 from supervisor.core.state import Job, Permit
 
-Ruling = Grant | Revoke | Permit
+Ruling = Grant | Recall | Revoke | Permit
 
 
 class Admission(Struct, frozen=True, kw_only=True):
@@ -29,6 +30,7 @@ class Admission(Struct, frozen=True, kw_only=True):
     group: Group
     revision: int = 0
     rulings: dict[str, Ruling] = {}  # the newest for each job
+    service: Service | None = None
 
     def then(self, rulings: dict[str, Ruling]) -> "Admission":
         return replace(self, revision=self.revision + 1, rulings=self.rulings | rulings)
@@ -81,7 +83,8 @@ def revoke_all(admission: Admission, members: list[Job]) -> dict[str, Ruling]:
     group, pending = admission.group, untold(admission, members)
     over = {job.id for job in members if job.outcome and job.id not in pending}
     revocation = Revoke(number=admission.revision + 1)
-    everyone = (member_id(group.id, index) for index in range(group.size))
+    everyone = [member_id(group.id, index) for index in range(group.size)]
+    everyone += admission.rulings  # a service's later members
     return {job: revocation for job in everyone if job not in over}
 
 

@@ -1,4 +1,4 @@
-"""Sweeps and arrays: the terms that their members share."""
+"""Sweeps, arrays and services: the terms that their members share."""
 
 from msgspec import Struct
 
@@ -9,10 +9,11 @@ from supervisor.core.state import Job
 class Group(Struct, frozen=True, kw_only=True):
     id: str
     name: str
-    size: int
+    size: int  # a service begins with one member, and adds more as it needs them
     market: Market = "spot"
     max_parallel: int | None = None
     on_demand_members: int = 0
+    is_service: bool = False
 
 
 def member_id(group: str, index: int) -> str:

@@ -17,7 +17,7 @@ SUCCEEDED = "the command exited 0 and its result is stored"
 MAX_FREE_RESTARTS = 10
 MAX_MACHINE_FAULTS = 5
 LOADING_S = 120  # a crash within this time of the start may be the checkpoint's fault
-_FINAL_STOPS: tuple[End, ...] = ("cancelled", "budget", "timed_out")
+_FINAL_STOPS: tuple[End, ...] = ("cancelled", "budget", "timed_out", "released")
 
 
 def start(step: Step, members: list[Instance]) -> None:
@@ -109,7 +109,7 @@ def _time_to_stop_s(job: Job, attempt: Attempt) -> float:
 def _stop_if_disturbed(step: Step, attempt: Attempt, working: list[Instance]) -> None:
     """One node's trouble stops every rank: with time to save only while all are still there."""
     deadlines = [member.dies_at for member in working if member.dies_at is not None]
-    if deadlines:
+    if deadlines and not step.job.replica:  # which has nothing to save, and serves on
         stop(step, attempt, "now", "evicted", max(min(deadlines) - step.now, 0))
     for ending in sorted(attempt.exits.values(), key=lambda ending: ending.at):
         if ending.kind == "interrupted":
@@ -179,13 +179,12 @@ def _end(step: Step, attempt: Attempt) -> None:
     elif end == "crashed" and culprit:
         _count_crash(step, culprit)
     elif end == "restore_failed" and culprit and job.outcome is None:
-        step.end_job("failed", f"no checkpoint could be restored: {culprit.detail}")
-        job.failure = "restore_failed"
+        step.end_job("failed", f"no checkpoint could be restored: {culprit.detail}", "restore_failed")
     elif end == "interrupted" and fault:
         _count_machine_fault(step, fault)
     elif end in ("evicted", "lost", "interrupted"):
         saved = job.checkpoint and job.checkpoint.attempt == attempt.number
-        if not saved and ended_at - attempt.assigned_at < drought.EARLY_DEATH_S:
+        if not (saved or job.replica) and ended_at - attempt.assigned_at < drought.EARLY_DEATH_S:
             drought.count_early_death(step, 1)
     job.paces, job.attempt = speed.paces(job), None
     _remember(job, attempt)
@@ -221,7 +220,7 @@ def _account(step: Step, attempt: Attempt, ended_at: float) -> None:
     job = step.job
     if attempt.kept_until is None:
         return
-    if attempt.end == "succeeded":
+    if attempt.end == "succeeded" or job.replica:
         attempt.kept_until = ended_at
         return
     job.lost_s += max(ended_at - attempt.kept_until, 0)

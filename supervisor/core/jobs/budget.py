@@ -137,5 +137,4 @@ def _exhaust(step: Step, budget: float) -> None:
     job = step.job
     if job.outcome is None:
         whose = "its group's budget" if job.spec.group else f"its budget of ${budget:.2f}"
-        step.end_job("failed", f"stopped to stay within {whose}")
-        job.failure = "budget_exhausted"
+        step.end_job("failed", f"stopped to stay within {whose}", "budget_exhausted")

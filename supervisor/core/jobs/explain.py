@@ -8,12 +8,15 @@ from supervisor.core.machines import (
     drought,
 )
 from supervisor.core.machines.pools import CAUSE_WORDS
+from supervisor.core.replica_state import ReplicaRun
 from supervisor.core.state import Instance, Phase
 from supervisor.core.step import Step
 
 
 def explain(step: Step, phase: Phase) -> str:
     job, attempt = step.job, step.job.attempt
+    if job.replica and not job.awaits_parents and (attempt or not job.admitted):
+        return _replica(step, job.replica)
     if attempt and attempt.stop == "now":
         return f"saving and stopping in {attempt.pool} ({attempt.stop_cause})"
     if job.awaits_parents:
@@ -28,6 +31,19 @@ def explain(step: Step, phase: Phase) -> str:
     if phase == "booting":
         return f"booting in {next(i for i in job.instances if i.usable and i.exists).offer.pool}"
     return _waiting(step)
+
+
+def _replica(step: Step, replica: ReplicaRun) -> str:
+    attempt, ending = step.job.attempt, replica.ending
+    if attempt is None:
+        return f"standing by; its last replica ended: {ending.detail}" if ending else "standing by"
+    where = f"in {attempt.pool} ({attempt.market})"
+    if attempt.stop:
+        return f"finishing its requests {where}"
+    if replica.serving_at is None:
+        return f"{'failing its probe' if replica.first_served_at else 'not ready yet'} {where}"
+    is_leaving = any(i.id == replica.instance and i.dies_at for i in step.job.instances)
+    return f"serving {where}" + ", under notice" * is_leaving
 
 
 def _waiting(step: Step) -> str:
@@ -78,7 +94,8 @@ def _drought(step: Step, since: float) -> str:
     if job.demand and job.permit.why:
         parts.append(f"for other pools it is {job.permit.why}")
     parts += _fallback(step)
-    parts.append(f"paging from {_clock(since + spec.page_after_s)}")
+    if not job.replica:  # its service pages, and only if it has too few
+        parts.append(f"paging from {_clock(since + spec.page_after_s)}")
     return "; ".join(parts)
 
 

@@ -25,6 +25,7 @@ from supervisor.core.jobs import (
     capacity,
     clock,
     paging,
+    replicas,
     reports,
     room,
     runtime,
@@ -44,6 +45,7 @@ from supervisor.core.machines import (
     startup,
 )
 from supervisor.core.machines.pools import UNKNOWN, PoolEvent, View, learn
+from supervisor.core.replica_state import ServiceStatus
 from supervisor.core.state import End, Event, Instance, Job, Orders, Permit, Phase
 from supervisor.core.step import Step
 
@@ -74,11 +76,15 @@ def decide(job: Job, observations: Iterable[seen.Observation], view: View, now: 
     runtime.enforce(step)
     stopping = budget.is_stopping(step) or runtime.is_used_up(job, now)
     if job.outcome is None and not stopping and _may_begin(step):
-        capacity.arrange(step)
+        _arrange(step)
     budget.enforce(step)
+    if job.replica:
+        replicas.wind_down(step, job.replica)
     if job.outcome is not None:
         _wind_down(step)
     _settle(step)
+    if job.replica:
+        replicas.check_serving(step, job.replica)
     room.settle(step)
 
     _track_phase(step)
@@ -89,6 +95,13 @@ def decide(job: Job, observations: Iterable[seen.Observation], view: View, now: 
             step.wake_at(instance.call_at)
     wake_at = None if math.isinf(step.next_wake_at) else step.next_wake_at
     return Decision(job, due_effects(job, now), step.events, step.pool_events, wake_at, step.probe)
+
+
+def _arrange(step: Step) -> None:
+    if replica := step.job.replica:
+        replicas.arrange(step, replica)
+    else:
+        capacity.arrange(step)
 
 
 def _observe(step: Step, observation: seen.Observation) -> None:
@@ -111,8 +124,10 @@ def _observe(step: Step, observation: seen.Observation) -> None:
             steering.amend(step, observation)
         case seen.Remove():
             job.removed = job.removed or (job.outcome is not None and not job.instances)
-        case seen.Grant() | seen.Revoke():
+        case seen.Grant() | seen.Recall() | seen.Revoke():
             _follow_admission(step, observation)
+        case ServiceStatus():
+            replicas.on_status(step, observation)
         case Permit():
             _follow_permit(step, observation)
         case _:
@@ -146,14 +161,16 @@ def _observe_instance(step: Step, instance: Instance, observation: seen.Observat
             endings.release(step, instance, "its heartbeat stopped long ago")
 
 
-def _follow_admission(step: Step, ruling: seen.Grant | seen.Revoke) -> None:
+def _follow_admission(step: Step, ruling: seen.Grant | seen.Recall | seen.Revoke) -> None:
     job = step.job
     if ruling.number <= job.grant_number:
         return
     job.grant_number = ruling.number
-    if isinstance(ruling, seen.Revoke):
+    if job.replica:
+        replicas.follow(step, job.replica, ruling)
+    elif isinstance(ruling, seen.Revoke):
         steering.cancel(step)
-    else:
+    elif isinstance(ruling, seen.Grant):
         job.admitted, job.budget_low = True, ruling.budget_low
         job.spec = replace(job.spec, market=ruling.market, budget=ruling.budget)
 
@@ -247,7 +264,7 @@ def _track_phase(step: Step) -> None:
         phase, since = "running", attempt.running_at
     elif attempt:
         phase = "restoring"
-    elif job.outcome:
+    elif job.outcome or (job.replica and not job.admitted):
         phase = "ended"
     else:
         phase = "booting" if job.has_enough_machines else "waiting"

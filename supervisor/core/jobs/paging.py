@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from supervisor.core import speed, work
 from supervisor.core.conditions import Condition, Finding, Kind
-from supervisor.core.jobs import budget, deadline, market
+from supervisor.core.jobs import budget, deadline, market, replicas
 from supervisor.core.machines import (
     drought,
     placement,
@@ -85,6 +85,11 @@ def _leaks(step: Step) -> Iterator[Finding]:
 
 def _while_active(step: Step) -> Iterator[Finding]:
     job = step.job
+    if job.replica:
+        # The service is what must not lack machines, and a replica has no checkpoints.
+        yield from replicas.findings(step, job.service) if job.service else ()
+        yield from _money(step) if job.admitted else ()
+        return
     if _lacks_capacity(step):
         churning = drought.is_churning(job)
         why = "machines keep dying before a checkpoint" if churning else "no pool has capacity"

@@ -117,7 +117,7 @@ def settle(step: Step) -> None:
         job.demand, job.quota_waits = None, {}
         _keep(step, Permit(number=permit.number))
         return
-    if limits and not (job.admitted or job.attempt) and _could_start(step):
+    if limits and not (job.admitted or job.attempt or job.replica) and _could_start(step):
         # So that it takes its place in the order in the same moment as it gets its turn.
         ask(step, placement.ranked(step, job.spec.market))
     if not _demand_stands(step):

@@ -118,6 +118,9 @@ def ranked(step: Step, market: Market) -> list[Choice]:
         free = free_at(step, offer, market)
         choice = Choice(offer, market, cost, demoted, free, its_speed, upload_hourly, download)
         choices.append(choice)
+    if job.replica and job.replica.posting:
+        by_pool = {choice.offer.pool: choice for choice in choices}
+        return [by_pool[pool] for pool in job.replica.posting.pools if pool in by_pool]
     return _in_order(step, choices, market) if len(choices) > 1 else choices
 
 

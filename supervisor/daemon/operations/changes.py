@@ -6,11 +6,12 @@ from typing import NamedTuple, Protocol
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from supervisor.core.admission.groups import Group
 from supervisor.core.jobs import runtime, steering
 from supervisor.core.observations import Amend, Observation, Resume
 from supervisor.core.state import Checkpoint, Job
 from supervisor.daemon.errors import RequestError, WrongState
-from supervisor.daemon.operations import commands, dependencies, drafts, planning, versions
+from supervisor.daemon.operations import commands, dependencies, planning, services, versions
 from supervisor.daemon.operations.commands import Target
 from supervisor.daemon.operations.drafts import Version
 from supervisor.daemon.operations.versions import NewFile
@@ -20,7 +21,7 @@ from supervisor.daemon.state.records import JobRecord, Profile
 from workers.storage.checkpoints import catalog
 
 
-class Parts(commands.Parts, drafts.Parts, planning.Fleet, Protocol):
+class Parts(services.Parts, Protocol):
     pass
 
 
@@ -28,6 +29,12 @@ class _Change(NamedTuple):
     record: JobRecord
     version: Version | None
     at: Checkpoint | None = None
+
+
+class _NewCode(NamedTuple):
+    file: NewFile | None
+    envs: Mapping[str, str] | None
+    key: str | None
 
 
 def resume(
@@ -41,6 +48,10 @@ def resume(
     key: str | None = None,
 ) -> list[str]:
     """Returns warnings. A repeat of `key` leaves alone the jobs that already have its version."""
+    if group := target.service():
+        if at:
+            raise RequestError("a service has no checkpoints to go back to; leave out --at")
+        return _resume_service(parts, target, group, _NewCode(new, envs, key), budget)
     done = _carried_out(target, key)
     if len(done) == len(target.records):
         return []
@@ -78,6 +89,8 @@ def resume(
 
 def update_code(parts: Parts, target: Target, new: NewFile, key: str | None = None) -> list[str]:
     """Returns warnings."""
+    if group := target.service():
+        return _update_service(parts, target, group, new, key)
     done = _carried_out(target, key)
     live = [r for r in _live(parts, target, may_be_none=bool(done)) if r.job.id not in done]
     if not live:
@@ -98,6 +111,8 @@ def update_code(parts: Parts, target: Target, new: NewFile, key: str | None = No
 
 def update_policy(parts: Parts, target: Target, request: Amend) -> list[str]:
     """Returns warnings. A group's members that have stopped short get the change too."""
+    if target.service():
+        services.demand_fitting(request)
     live, warnings = _live(parts, target), []
     if request.budget is not UNSET:
         _demand_new_budget(parts, live[0].job, request.budget)
@@ -113,6 +128,43 @@ def update_policy(parts: Parts, target: Target, request: Amend) -> list[str]:
         warnings = planning.check_deadline(parts, job, slowest.profile)
     jobs = [job.id for job in target.jobs if job.outcome != "succeeded" and not job.removed]
     list(parts.map(lambda job: parts.reconciler.tell(job, request), jobs))
+    return warnings
+
+
+def _resume_service(
+    parts: Parts, target: Target, group: Group, new: _NewCode, budget: float | None
+) -> list[str]:
+    is_repeat = services.is_carried_out(parts, group, new.key)
+    ended = commands.resumable(parts, target, may_be_none=is_repeat)
+    if not ended:
+        return []
+    if new.file and budget is None:
+        budget = _budget_of(parts, ended[0].job, new.file)
+    commands.demand_money(parts, ended[0].job, budget)
+    warnings, amendments = [], []
+    if new.file:
+        amendments.append(Amend(priority=new.file.file.policy.priority))
+    if new.file and not is_repeat:
+        warnings = services.take_file(parts, target, group, new.file, new.key)
+    elif new.envs and not is_repeat:
+        services.take_envs(parts, group, new.envs, new.key)
+    record_ending(parts.bucket, parts.mirror.current(), target.id, parts.clock())
+    # In order, since the first member is the one that waits for the service's parents.
+    for job in (record.job for record in ended):
+        parts.reconciler.tell(job.id, *amendments, Resume(budget=budget, ended_at=job.ended_at))
+    return warnings
+
+
+def _update_service(
+    parts: Parts, target: Target, group: Group, new: NewFile, key: str | None
+) -> list[str]:
+    first, warnings = _live(parts, target)[0].job, []
+    if (budget := _budget_of(parts, first, new)) is not None:
+        _demand_new_budget(parts, first, budget)
+    if not services.is_carried_out(parts, group, key):
+        warnings = services.take_file(parts, target, group, new, key)
+    request = Amend(priority=new.file.policy.priority, budget=UNSET if budget is None else budget)
+    list(parts.map(lambda job: parts.reconciler.tell(job.id, request), target.jobs))
     return warnings
 
 

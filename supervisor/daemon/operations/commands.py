@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from supervisor.core.admission import groups
 from supervisor.core.admission.groups import Group
+from supervisor.core.admission.members import is_ready
 from supervisor.core.machines import billing
 from supervisor.core.machines.pools import PoolEvent
 from supervisor.core.observations import Cancel, Drill, Observation, Remove
@@ -65,6 +66,32 @@ class Target(NamedTuple):
             raise RequestError(f"{self.id} is a group; name one of its members, such as {example}")
         return self.records[0]
 
+    def service(self) -> Group | None:
+        """For a command that a service takes only as a whole."""
+        job = self.records[0].job
+        if job.replica and not self.group:
+            raise RequestError(
+                f"{job.id} is one member of a service; name the service, {job.spec.group}, "
+                "or `evict` the member to have its replica replaced"
+            )
+        return self.group if job.replica else None
+
+    def with_a_machine(self) -> JobRecord:
+        """The job itself, or a service's ready replica. Of those, the one that is ready longest."""
+        if not (self.group and self.group.is_service):
+            return self.only()
+
+        def is_settled(job: Job) -> bool:
+            return is_ready(job) and any(instance.usable for instance in job.instances)
+
+        ready = [record for record in self.records if is_settled(record.job)]
+        if not ready:
+            raise WrongState(
+                f"{self.id} has no ready replica that is not under notice; wait for one, or name "
+                f"a member that `supervisorctl status {self.id}` lists"
+            )
+        return min(ready, key=lambda r: (r.job.replica and r.job.replica.serving_at) or 0)
+
 
 def find(parts: Parts, wanted: str, *, latest: bool = False, user: str | None = None) -> Target:
     """By id, or by a name that only one has. A retired job is known by its id alone.
@@ -106,7 +133,9 @@ def find(parts: Parts, wanted: str, *, latest: bool = False, user: str | None = 
 def _by_id(parts: Parts, wanted: str, records: dict[str, JobRecord]) -> Target | None:
     members = [record for record in records.values() if record.job.spec.group == wanted]
     group = members[0].profile.group if members else None
-    if group is None or len(members) < group.size:
+    # Only the bucket knows how many members a service had, once they may have been retired.
+    has_ended = group and group.is_service and all(member.job.outcome for member in members)
+    if group is None or len(members) < group.size or has_ended:
         is_group = wanted.startswith("g") and family_of(wanted) == wanted
         retired = set(parts.records.retired_in(wanted) if is_group else [wanted]) - records.keys()
         members += filter(None, parts.map(parts.records.newest, retired))
@@ -124,8 +153,8 @@ def _tell(parts: Parts, jobs: list[Job], observation: Observation) -> list[JobRe
 
 def cancel(parts: Parts, target: Target) -> None:
     """Cancelling what has ended changes nothing, and is no error."""
-    if target.group:
-        parts.admitter.cancel(target.group, target.jobs)
+    if group := target.service() or target.group:
+        parts.admitter.cancel(group, target.jobs)
     else:
         # Even if it seems to have ended: the record may hold a resume that had no reply.
         parts.reconciler.tell(target.id, Cancel())
@@ -182,7 +211,7 @@ def demand_data(job: Job, what: str) -> None:
 
 def evict(parts: Parts, target: Target, notice_s: float | None, node: int) -> None:
     """With no `notice_s`, the drill gives as much notice as the pool would."""
-    job = target.only().job
+    job = target.with_a_machine().job
     machines = [i for i in job.instances if i.launched_at is not None and i.usable]
     names = job.attempt.members if job.attempt else [instance.id for instance in machines]
     if names and node >= len(names):
@@ -196,6 +225,7 @@ def evict(parts: Parts, target: Target, notice_s: float | None, node: int) -> No
 
 def remove(parts: Parts, target: Target) -> None:
     """The record stays, so that what the job cost is not forgotten."""
+    target.service()
     if any(job.outcome is None for job in target.jobs):
         raise WrongState(f"{target.id} has not ended; cancel it first")
     if any(job.machines_kept_until for job in target.jobs):
@@ -215,7 +245,7 @@ def remove(parts: Parts, target: Target) -> None:
 
     if not all(list(parts.map(remove_one, target.jobs))):
         raise going
-    if target.group and len(target.records) == target.group.size:
+    if target.group and len(target.records) >= target.group.size:
         parts.admissions.delete(target.id)
     if group := target.jobs[0].spec.group:
         with suppress(WrongState):  # a member that cannot be read may still need it

@@ -40,6 +40,8 @@ def _parent(parts: commands.Parts, file: JobFile, name: str, user: str) -> Targe
         raise RequestError(
             f"it is to run after {name!r}, and no job has that id or name; submit that one first"
         ) from None
+    if any(job.replica for job in parent.jobs):
+        raise RequestError(f"it is to run after {name!r}, which is a service and never succeeds")
     if any(job.removed and job.outcome != "succeeded" for job in parent.jobs):
         raise RequestError(f"it is to run after {name!r}, which was removed before it succeeded")
     return parent

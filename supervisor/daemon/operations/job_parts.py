@@ -9,6 +9,7 @@ from supervisor.core.admission.groups import Group
 from supervisor.core.spec import Spec
 from supervisor.daemon.state.records import Profile, RankBy
 from supervisor.files.job import JobFile, is_url, job_source
+from supervisor.files.service_section import Service
 from workers.storage import protocol
 
 
@@ -36,6 +37,7 @@ def group_of(file: JobFile, group_id: str) -> Group:
         market=file.policy.market,
         max_parallel=file.max_parallel,
         on_demand_members=file.on_demand_members,
+        is_service=file.service is not None,
     )
 
 
@@ -110,6 +112,14 @@ def _caching_of(file: JobFile, owner: str) -> protocol.Caching | None:
     )
 
 
+def _serving_of(service: Service) -> protocol.Serving:
+    return protocol.Serving(
+        ready=service.ready,
+        ready_within_s=service.ready_within.total_seconds(),
+        unhealthy_after_s=service.unhealthy_after.total_seconds(),
+    )
+
+
 def _mount_of(path: str, source: str, uploads: Uploads) -> protocol.Mount:
     if other := job_source(source):
         return protocol.Mount(path=path, job=other.job, part=other.part)
@@ -137,6 +147,7 @@ def task_of(
         mounts=mounts,
         container=protocol.Container(**file.container.model_dump()) if file.container else None,
         cache=_caching_of(file, owner),
+        serving=_serving_of(file.service) if file.service else None,
         array_size=file.member_count() if file.is_group else None,
         stall_after_s=_seconds(file.policy.stall_after),
         keep_failed_s=file.policy.keep_failed.total_seconds(),

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from providers import base
 from supervisor.core import work
 from supervisor.core.jobs import deadline, market, room
-from supervisor.core.limits import Limits
+from supervisor.core.limits import Limits, Room
 from supervisor.core.machines import placement
 from supervisor.core.machines.pools import View
 from supervisor.core.spec import Timeouts
@@ -25,7 +25,9 @@ from supervisor.daemon.fleet.pool_stats import PoolStatsStore
 from supervisor.daemon.operations.job_parts import Uploads, profile_of, spec_of, task_of
 from supervisor.daemon.reconcile.launch_requests import RequestBuilder, order_of
 from supervisor.daemon.state.records import Profile
+from supervisor.files.config import Config
 from supervisor.files.job import JobFile
+from supervisor.files.service_section import Service
 
 TYPES_CHECKED = 5
 _ON_ECR = re.compile(r"\d{12}\.dkr[.-]ecr[.-]")
@@ -36,6 +38,7 @@ class Fleet(Protocol):
     catalog: Catalog
     clock: Callable[[], float]
     clouds: Clouds
+    config: Config
     limits: Limits
     pools: PoolStatsStore
     timing: Timeouts
@@ -69,7 +72,7 @@ def plan(fleet: Fleet, file: JobFile, so_far: Job | None = None) -> Plan:
             f"the job can never run: {objection}; ask for less, or have an admin raise the limit"
         )
     choices = placement.ranked(step, spec.market)
-    if spec.market == "spot" and market.permits_on_demand(step.job):
+    if spec.market == "spot" and (file.service or market.permits_on_demand(step.job)):
         choices = choices + placement.ranked(step, "on-demand")
     notes = [f"{place} is left out: {why}" for place, why in left_out.items()]
     if market.permits_on_demand(step.job) and (objection := room.objection(step, "on-demand")):
@@ -84,6 +87,8 @@ def plan(fleet: Fleet, file: JobFile, so_far: Job | None = None) -> Plan:
             why = f"the cheapest costs ${cheapest:.2f} an hour; raise resources.max_hourly_cost"
         raise RequestError("; ".join([f"no pool fits the job: {why}", *notes]))
     _demand_grantable_mounts(fleet, file, choices)
+    if file.service:
+        notes += _check_service(fleet, file.service, choices)
     boot_s, top_speed = min(c.offer.boot_s for c in choices), max(c.speed for c in choices)
     job = replace(so_far, spec=spec) if so_far else step.job
     warnings = _demand_time(job, now, boot_s, top_speed)
@@ -108,6 +113,26 @@ def _demand_time(job: Job, now: float, boot_s: float, top_speed: float) -> list[
     return warnings
 
 
+def _check_service(fleet: Fleet, service: Service, choices: list[placement.Choice]) -> list[str]:
+    """Returns warnings."""
+    remote = {choice.offer.provider for choice in choices} - {"local"}
+    if remote and not fleet.config.gateway.address:
+        raise RequestError(
+            f"replicas on {min(remote)} need a gateway to dial; set `gateway: {{address: "
+            "HOST:PORT}` in the daemon's configuration to where machines can reach it"
+        )
+    warnings = []
+    if all(choice.market == "spot" for choice in choices):
+        why = "no pool that fits sells on-demand within the limits and resources.max_hourly_cost"
+        if service.on_demand_base:
+            raise RequestError(f"service.on_demand_base cannot be met: {why}")
+        warnings.append(f"nothing will cover while spot is short: {why}")
+    offer, price = choices[0].offer, min(choice.price for choice in choices)
+    if objection := fleet.limits.objection(Room(1, offer.gpus, price).times(service.replicas.max + 1)):
+        warnings.append(f"an update or a notice may find no room for one more replica: {objection}")
+    return warnings
+
+
 def _demand_grantable_mounts(fleet: Fleet, file: JobFile, choices: list[placement.Choice]) -> None:
     """Tries the policy of an untrusted host's session, with ids as long as the real ones."""
     hosts = fleet.builder.untrusted_hosts
@@ -115,7 +140,7 @@ def _demand_grantable_mounts(fleet: Fleet, file: JobFile, choices: list[placemen
     if not (scoped := [name for name in names if hosts.is_scoped(fleet.clouds.get(name))]):
         return
     family = f"j{token_hex(6)}"
-    job = f"{family}-{file.member_count()}" if file.is_group else family
+    job = f"{family}-{file.member_count()}" if file.is_group or file.service else family
     uploads = Uploads(token_hex(32), {path: token_hex(32) for path in file.file_mounts})
     task = task_of(file, uploads, owner=family, heartbeat_s=0, boot_limit_s=0, on_disk=False)
     try:

@@ -16,8 +16,10 @@ from msgspec.structs import replace
 from supervisor.core.admission.groups import member_id
 from supervisor.core.state import ADMIN, Event, Job
 from supervisor.daemon.batches import for_each_despite_errors
-from supervisor.daemon.operations import commands, dependencies, drafts, job_parts
+from supervisor.daemon.errors import RequestError
+from supervisor.daemon.operations import commands, dependencies, drafts, job_parts, services
 from supervisor.daemon.operations.job_parts import Uploads
+from supervisor.daemon.operations.versions import NewFile
 from supervisor.daemon.reconcile.agent_reports import checkpoint_of
 from supervisor.daemon.reconcile.reconciler import Contended
 from supervisor.daemon.state.records import JobRecord
@@ -32,7 +34,7 @@ from workers.storage.checkpoints.records import Layout
 MEMBERS_A_BATCH = 100  # between two looks for a cancel
 
 
-class Parts(drafts.Parts, commands.Parts, Protocol):
+class Parts(services.Parts, Protocol):
     pass
 
 
@@ -54,9 +56,14 @@ def submit(
     start: OtherJob | protocol.Mount | None = None,
 ) -> str:
     """The id of the job, or of the group. All of it is in the bucket when this returns."""
+    if file.service and start:
+        raise RequestError("a service has no checkpoint to start from; put it under file_mounts")
     family = family or _new_id(_kind_of(file))
     file = dependencies.resolve(parts, file, user)
     drafts.secure_inputs(parts, family, file, secrets, uploads)
+    if file.service:
+        services.submit(parts, family, user, NewFile(file, secrets, uploads))
+        return family
     if isinstance(start, protocol.Mount) and start.archive:
         drafts.hold_archive(parts, family, "the checkpoint to start from", start.archive)
     request = Submit(
@@ -222,7 +229,7 @@ def _reopen(parts: Parts, request: Submit) -> _Recorder:
 
 
 def _kind_of(file: JobFile) -> str:
-    return "g" if file.is_group else "j"
+    return "g" if file.is_group or file.service else "j"
 
 
 def _new_id(kind: str) -> str:

@@ -1,7 +1,7 @@
 """Load an admission, decide, store, tell. Any number of daemons may do this at once.
 
-Each group has an admission for its members' turns and money. The deployment has one for all that
-reaches across jobs: `after`, the limits and the clouds' quotas.
+Each group has an admission for its members' turns and money, and a service is a group. The
+deployment has one for all that reaches across jobs: `after`, the limits and the clouds' quotas.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Set
@@ -14,6 +14,7 @@ from supervisor.core.admission import grants, parents, permits
 from supervisor.core.admission.grants import Ruling
 from supervisor.core.admission.groups import Group, member_id
 from supervisor.core.admission.permits import DEPLOYMENT, Fleet
+from supervisor.core.admission.service_state import Service
 from supervisor.core.conditions import Condition
 from supervisor.core.limits import Limits
 from supervisor.core.observations import Cancel, Grant, Observation, Revoke
@@ -22,6 +23,7 @@ from supervisor.daemon.batches import Mapper, for_each_despite_errors
 from supervisor.daemon.errors import DecisionFailed
 from supervisor.daemon.fleet.pool_stats import PoolStatsStore
 from supervisor.daemon.reconcile.reconciler import CONTENDED_RETRIES, Contended, Reconciler
+from supervisor.daemon.reconcile.service_turns import ServiceTurns
 from supervisor.daemon.state.admissions import Admissions, Reading
 from supervisor.daemon.state.mirror import Mirror, Snapshot
 from supervisor.daemon.state.past_jobs import PastJobs
@@ -44,6 +46,7 @@ class Admitter:
         records: Records,
         mirror: Mirror,
         reconciler: Reconciler,
+        services: ServiceTurns,
         pools: PoolStatsStore,
         limits: Limits,
         map: Mapper,
@@ -54,6 +57,7 @@ class Admitter:
         self._records = records
         self._mirror = mirror
         self._reconciler = reconciler
+        self._services = services
         self._pools = pools
         self._limits = limits
         self._past = PastJobs(records, map, clock)
@@ -97,14 +101,20 @@ class Admitter:
                 if group is DEPLOYMENT:
                     fleet = Fleet(jobs, self._limits, self._pools.pool_stats(), held, granted)
                     self._permit(reading, fleet, snapshot.unreadable.keys())
+                    return
+                members = [member.job for member in groups[group.id]]
+                if group.is_service:
+                    self._readings[group.id] = self._services.take(reading, members)
                 else:
-                    members = [member.job for member in groups[group.id]]
                     granted.update(self._admit(reading, members, held))
 
         try:
             for_each_despite_errors(admit, live.values())
         finally:
             self.conditions = failing
+            self._services.close(
+                {id: each for id, each in groups.items() if each[0].job.replica and id not in live}
+            )
 
     def cancel(self, group: Group, jobs: list[Job]) -> None:
         """One write cancels the whole group. If this daemon dies after it, the leader goes on."""
@@ -115,6 +125,8 @@ class Admitter:
             revoked = grants.revoked_after(reading.admission, began)
             revocations = grants.revoke_all(reading.admission, jobs)
             revocations = {job: revocations[job] for job in revocations if job not in revoked}
+            if group.is_service:
+                reading = reading.with_service((reading.admission.service or Service()).stopped())
             if not revocations or self._admissions.append(reading, revocations):
                 break
             reading = self._admissions.read(group, reading)

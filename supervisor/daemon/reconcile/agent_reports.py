@@ -101,6 +101,7 @@ def _observation(report: protocol.Report, skew_s: float) -> Reported:
         attempt=report.attempt,
         restored=checkpoint_of(report.restored, skew_s) if report.restored else None,
         started_at=when(report.started_at),
+        serving_at=when(report.serving_at),
         exit=ending,
         commit=checkpoint_of(report.commit, skew_s) if report.commit else None,
         metrics=metrics.presentable(report.metrics),

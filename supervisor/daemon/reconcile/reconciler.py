@@ -369,7 +369,7 @@ class Reconciler:
 def _rank(job: Job, effect: Effect) -> Rank:
     if effect.kind != "launch":
         return Rank.TERMINATION
-    if job.attempt_count:
+    if job.attempt_count or (job.replica and job.has_started):
         return Rank.REPLACEMENT
     return Rank.MEMBER_LAUNCH if job.spec.group else Rank.FIRST_LAUNCH
 

@@ -50,7 +50,7 @@ def _ended_families(records: dict[str, JobRecord]) -> list[list[JobRecord]]:
     whole = [
         members
         for members in members_by_group(records).values()
-        if members[0].profile.group and len(members) == members[0].profile.group.size
+        if members[0].profile.group and len(members) >= members[0].profile.group.size
     ]
     return [
         family

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from supervisor.core.admission.grants import Admission, Ruling
 from supervisor.core.admission.groups import Group
+from supervisor.core.admission.service_state import Service
 from supervisor.daemon.batches import Mapper
 from supervisor.daemon.state.records import REVISIONS_STAY_S
 from workers.storage import protocol
@@ -31,6 +32,7 @@ class Revision(protocol.Record, frozen=True, kw_only=True):
     snapshot: int  # the revision that this one builds on, or else its own
     group: Group
     rulings: dict[str, Ruling]
+    service: Service | None = None  # whole, in every revision
 
 
 class Reading(NamedTuple):
@@ -45,7 +47,12 @@ class Reading(NamedTuple):
         is_snapshot = stored.snapshot == stored.revision
         since = 0 if is_snapshot else self.rulings_since + len(stored.rulings)
         before = replace(self.admission, rulings={}) if is_snapshot else self.admission
-        return Reading(before.then(stored.rulings), self.read_at, stored.snapshot, since)
+        after = replace(before.then(stored.rulings), service=stored.service)
+        return Reading(after, self.read_at, stored.snapshot, since)
+
+    def with_service(self, service: Service) -> "Reading":
+        """To append to: the next revision then stores this."""
+        return self._replace(admission=replace(self.admission, service=service))
 
 
 def _key(group: str, revision: int) -> str:
@@ -129,7 +136,7 @@ class Admissions:
         self, reading: Reading, snapshot: int, rulings: dict[str, Ruling]
     ) -> Reading | None:
         group, revision = reading.admission.group, reading.admission.revision + 1
-        stored = Revision(revision=revision, snapshot=snapshot, group=group, rulings=rulings)
+        stored = Revision(revision=revision, snapshot=snapshot, group=group, rulings=rulings, service=reading.admission.service)
         created = self._bucket.create(_key(group.id, revision), protocol.encode(stored))
         return reading.then(stored) if created and self._holds(reading) else None
 

@@ -53,5 +53,5 @@ def _as_parent(name: str, records: list[JobRecord]) -> Parent:
     jobs = [record.job for record in records]
     group = records[0].profile.group if records else None
     if group and group.id == name:
-        return Parent(group.name, jobs, group.size)
+        return Parent(group.name, jobs, max(group.size, len(jobs)))
     return Parent(jobs[0].name if jobs else name, jobs)

@@ -146,7 +146,8 @@ def members_by_group(records: dict[str, JobRecord]) -> dict[str, list[JobRecord]
 
 def is_group_removed(members: list[JobRecord]) -> bool:
     group = members[0].profile.group if members else None
-    return group is not None and sum(member.job.removed for member in members) == group.size
+    is_whole = group is not None and len(members) >= group.size
+    return is_whole and all(member.job.removed for member in members)
 
 
 def _retired_key(job: str) -> str:
