@@ -69,15 +69,14 @@ def list_groups(
     cursor: JobCursor = "",
     limit: Limit = 100,
 ) -> schemas.Page[schemas.JobView]:
-    """Sweeps and arrays, newest first, without those that were removed."""
+    """Sweeps, arrays and services, newest first, without those that were removed."""
     by_first_member = {
         members[0].job.id: commands.Target(group, members, members[0].profile.group)
         for group, members in index.groups().items()
         if any(scope.covers(member) and not member.job.removed for member in members)
     }
     page = page_of(index.newest_first(), cursor, limit, lambda job: job.id in by_first_member)
-    now = context.clock()
-    items = [views.target_view(by_first_member[r.job.id], index, now) for r in page.items]
+    items = [views.target_view(context, by_first_member[r.job.id], index) for r in page.items]
     return schemas.Page(items=items, cursor=page.cursor, more=page.more)
 
 
@@ -102,7 +101,7 @@ def get_job(context: TheContext, index: TheIndex, target: TheTarget) -> schemas.
 
 def _view(context: Context, index: JobIndex, target: commands.Target) -> schemas.JobView:
     metrics = None if target.group else _metrics(context, target.records)
-    return views.target_view(target, index, context.clock(), metrics)
+    return views.target_view(context, target, index, metrics)
 
 
 def _metrics(context: Context, records: list[JobRecord]) -> Metrics:

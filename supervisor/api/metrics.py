@@ -21,6 +21,7 @@ from supervisor.alerts.records import Alert, read_alerts
 from supervisor.api.job_index import JobIndex
 from supervisor.api.views import STATES, hourly_cost
 from supervisor.core import work
+from supervisor.core.admission.members import is_ready, status_of
 from supervisor.core.conditions import SEVERITY
 from supervisor.core.jobs.cost import total
 from supervisor.core.machines import drought
@@ -131,17 +132,44 @@ class _Metrics(Collector):
         yield self._gauge("job_time_seconds", "Where all jobs' time has gone.", uses, "use")
 
         active = [job for job in jobs if job.outcome is None]
-        waits = (now - since for job in active if (since := drought.since(job)))
+        waits = (now - since for job in active if not job.replica and (since := drought.since(job)))
         yield self._gauge(
             "longest_wait_seconds", "The longest present wait for capacity.", max(waits, default=0)
         )
-        unsaved_s = max((work.unsaved_s(job, now) for job in active), default=0)
+        unsaved_s = max((work.unsaved_s(job, now) for job in active if not job.replica), default=0)
         yield self._gauge(
             "most_unsaved_work_seconds", "The most that one job has not checkpointed.", unsaved_s
         )
         late = sum((work.slack_s(job, now) or 0) < 0 for job in active)
         yield self._gauge("jobs_late", "Jobs with more work left than time to the deadline.", late)
+        yield from self._read_services(now)
         yield from self._read_pools()
+
+    def _read_services(self, now: float) -> Iterator[Metric]:
+        groups = ([member.job for member in each] for each in self._index.groups().values())
+        services = [
+            (status, [job for job in jobs if is_ready(job)])
+            for jobs in groups
+            if jobs[0].replica and (status := status_of(j for j in jobs if j.outcome is None))
+        ]
+        yield self._gauge("services", "Services that have not ended.", len(services))
+        wanted = sum(status.wanted for status, _ in services)
+        yield self._gauge("service_replicas_wanted", "Replicas that they want ready.", wanted)
+        ready = Counter(job.spec.market for _, jobs in services for job in jobs)
+        by_market = {(market,): ready[market] for market in ("spot", "on-demand")}
+        yield self._gauge("service_replicas_ready", "Those that are ready.", by_market, "market")
+        missing = sum(max(status.wanted - len(jobs), 0) for status, jobs in services)
+        yield self._gauge(
+            "service_replicas_missing", "What they lack; no spare offsets another's lack.", missing
+        )
+        short_s = (now - status.short_since for status, _ in services if status.short_since)
+        yield self._gauge(
+            "service_longest_shortage_seconds",
+            "The longest that one has now had too few ready.",
+            max(short_s, default=0),
+        )
+        updating = sum(status.next_version is not None for status, _ in services)
+        yield self._gauge("services_updating", "Services in a rolling update.", updating)
 
     def _read_pools(self) -> Iterator[Metric]:
         pool_stats = self._context.pools.pool_stats()

@@ -135,6 +135,16 @@ class RankByView(BaseModel):
     goal: Literal["min", "max"]
 
 
+class ServiceView(BaseModel):
+    wanted: int  # ready replicas, from `min` to `max` by the load
+    min: int
+    max: int
+    version: int  # that serves, or is being replaced
+    updating_to: int | None
+    update_failure: str | None  # why the last update stopped
+    short_since: Time | None  # it has had fewer ready than it wants
+
+
 class JobView(BaseModel):
     """A job. For a group, `members` counts its jobs by state and `attempts` is empty."""
 
@@ -180,6 +190,10 @@ class JobView(BaseModel):
     machines_kept_until: Time | None  # after a crash, by policy.keep_failed
     shutting_down: int  # machines that it has done with, and that may still bill
     can_drill: bool = False  # it is running undisturbed
+    endpoint: str | None = None  # a service's URL
+    replicas_ready: int | None = None
+    service: ServiceView | None = None  # None also in the moment after its submit
+    is_ready: bool | None = None  # whether a service's member takes requests
 
 
 class JobPage(Page[JobView]):

@@ -139,4 +139,4 @@ def _unheard(context: Context, file: JobFile) -> list[str]:
 
 
 def _fresh(context: Context, index: JobIndex, job: str) -> schemas.JobView:
-    return views.target_view(commands.find(context, job), index, context.clock())
+    return views.target_view(context, commands.find(context, job), index)

@@ -9,10 +9,13 @@ from supervisor import reasons
 from supervisor.api import schemas
 from supervisor.api.job_filters import Metrics
 from supervisor.api.job_index import JobIndex
+from supervisor.api.service_views import of_service
 from supervisor.core import work
 from supervisor.core.admission import groups
+from supervisor.core.admission.members import is_ready
 from supervisor.core.machines import billing
 from supervisor.core.state import Attempt, Checkpoint, Event, Instance, Job, State
+from supervisor.daemon.context import Context
 from supervisor.daemon.operations.commands import Target
 from supervisor.daemon.state.records import JobRecord
 from workers.storage.checkpoints.records import Serial
@@ -37,15 +40,16 @@ def hourly_cost(jobs: Iterable[Job]) -> float:
 
 
 def target_view(
-    target: Target, index: JobIndex, now: float, metrics: Metrics | None = None
+    context: Context, target: Target, index: JobIndex, metrics: Metrics | None = None
 ) -> schemas.JobView:
+    now = context.clock()
     if target.group is None:
         return job_views(target.records, index, now, metrics)[0]
     jobs = target.jobs
     counts = Counter(job.state for job in jobs)
     reason = ", ".join(f"{counts[state]} {state}" for state in STATES if counts[state])
     ended = all(job.outcome for job in jobs)
-    return schemas.JobView(
+    view = schemas.JobView(
         id=target.id,
         name=target.group.name,
         state=next(state for state in STATES if counts[state]),
@@ -59,6 +63,9 @@ def target_view(
         **_of_one_or_many(target.records, index, now),
         **_budget(groups.shared_budget(jobs), jobs, index, now),
     )
+    if not target.group.is_service:
+        return view
+    return view.model_copy(update=of_service(jobs, context.gateway.endpoint(target.id)))
 
 
 def job_views(
@@ -158,6 +165,7 @@ def _job_view(
         refusals={} if job.outcome else job.answers,
         alerts=[condition.kind for condition in job.conditions],
         can_drill=_can_drill(job),
+        is_ready=is_ready(job) if job.replica else None,
         **shared,
     )
 

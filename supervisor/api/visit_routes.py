@@ -75,7 +75,7 @@ def open_visit(
     context: TheContext, caller: TheCaller, target: TheTarget, body: VisitRequest
 ) -> Visit:
     """A short-lived ticket, with which the holder of `public_key` gets in through a gateway."""
-    job = target.only().job
+    job = target.with_a_machine().job
     instance = visiting.machine_of(job, body.node)
     gateways = context.gateway.addresses(is_local=instance.offer.provider == "local")
     if not gateways:
@@ -101,7 +101,7 @@ def start_command(
     """Run a command through the bucket. It lives while it gets a pulse every 30 seconds."""
     if sum(len(word.encode()) + 1 for word in body.command) > MAX_COMMAND_BYTES:
         raise RequestError(f"the command is over {MAX_COMMAND_BYTES:,} bytes; send it as input")
-    job = target.only().job
+    job = target.with_a_machine().job
     instance = visiting.machine_of(job, body.node)
     deed = f"{_ran(body.command[0])} on node {body.node}, through the bucket"
     entry = visiting.Entry(job.id, instance.id, caller.name, deed)
@@ -111,7 +111,7 @@ def start_command(
 @router.put("/commands/{run}/pulse", status_code=204)
 def send_pulse(context: TheContext, target: TheTarget, run: Run, body: PulseRequest) -> None:
     """Keep the command alive, and let its output run up to 8 pieces past `read`."""
-    visiting.BucketRun(context, target.only().job, run).pulse(body.read)
+    visiting.BucketRun(context, target.jobs, run).pulse(body.read)
 
 
 @router.put("/commands/{run}/input/{number}", status_code=204)
@@ -123,13 +123,13 @@ def send_input(
         data = base64.b64decode(body.data, validate=True)
     except ValueError:
         raise RequestError("`data` should be base64") from None
-    visiting.BucketRun(context, target.only().job, run).feed(number, data)
+    visiting.BucketRun(context, target.jobs, run).feed(number, data)
 
 
 @router.post("/commands/{run}/output/{number}")
 def take_output(context: TheContext, target: TheTarget, run: Run, number: Count) -> Output | None:
     """A piece of output, or null if it is not there yet. The piece before it is deleted."""
-    piece = visiting.BucketRun(context, target.only().job, run).take(number)
+    piece = visiting.BucketRun(context, target.jobs, run).take(number)
     if piece is None:
         return None
     stdout, stderr = (base64.b64encode(data).decode() for data in (piece.stdout, piece.stderr))
@@ -139,7 +139,7 @@ def take_output(context: TheContext, target: TheTarget, run: Run, number: Count)
 @router.delete("/commands/{run}", status_code=204)
 def end_command(context: TheContext, target: TheTarget, run: Run) -> None:
     """Delete what the command left in the bucket. If it still runs, that kills it."""
-    visiting.BucketRun(context, target.only().job, run).end()
+    visiting.BucketRun(context, target.jobs, run).end()
 
 
 def _ran(program: str) -> str:

@@ -17,9 +17,10 @@ _STYLES = {
     word: style
     for style, words in {
         "green": "succeeded ok resolved",
-        "cyan": "running starting",
+        "cyan": "running starting serving",
         "yellow": "pending recovering evicted lost interrupted notice drill refused retrying",
-        "bold red": "failed crashed restore_failed setup_failed timed_out budget firing",
+        "bold red": "failed crashed restore_failed setup_failed timed_out budget firing "
+        "replica_failed update_failed",
         "dim": "cancelled",
     }.items()
     for word in words.split()

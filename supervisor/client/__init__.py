@@ -51,6 +51,7 @@ from supervisor.client._job_records import (
     RankBy,
     RankedPool,
     Segment,
+    Service,
     Startup,
     Submitted,
 )
@@ -96,6 +97,7 @@ __all__ = [
     "RankedPool",
     "Record",
     "Segment",
+    "Service",
     "Startup",
     "Submission",
     "Submitted",

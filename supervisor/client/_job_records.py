@@ -58,6 +58,18 @@ class RankBy(Record):
     goal: str
 
 
+class Service(Record):
+    """How many ready replicas a service wants, and which version it runs."""
+
+    wanted: int
+    min: int
+    max: int
+    version: int
+    updating_to: int | None
+    update_failure: str | None  # why the last update stopped
+    short_since: datetime | None  # it has had fewer ready than it wants
+
+
 class Job(Record):
     """A job's status at one moment. For a group, `members` counts its jobs by state."""
 
@@ -99,6 +111,10 @@ class Job(Record):
     workdir: str | None = None  # its path on the submitter's computer
     workdir_archive: str | None = None
     removed: bool = False
+    endpoint: str | None = None  # a service's URL, which ends in /
+    replicas_ready: int | None = None
+    service: Service | None = None
+    is_ready: bool | None = None  # whether a service's member takes requests
     warnings: list[str] = []  # only from `resume` and `update`
 
     @property

@@ -16,6 +16,8 @@ const TITLES = {
   cloud_unreachable: "Cloud unreachable",
   unreadable_record: "A job's record cannot be read",
   old_daemon: "An old daemon is still running",
+  replicas_short: "Too few replicas are ready",
+  update_failed: "Service update stopped",
   unrecognised_checkpoints: "Checkpoints not recognised",
   checkpoint_too_slow: "Saving outlasts the notice",
   price_high: "Price is high",

@@ -37,10 +37,16 @@ def details(client: Client, job: Job, brief: bool) -> list[Block]:
 
 def _facts(job: Job) -> Iterator[tuple[Cell, Cell]]:
     facts: dict[str, Cell | None] = {
-        "Group" if job.members else "Job": f"{job.id}  {wording.named(job.name, job.values)}",
+        "Service"
+        if job.endpoint
+        else "Group"
+        if job.members
+        else "Job": f"{job.id}  {wording.named(job.name, job.values)}",
         "Member of": job.group,
         "State": wording.coloured(job.state),
         "Reason": wording.reason(reasons.lines(job.reason)[0]),
+        "Endpoint": None if job.ended else job.endpoint,
+        "Replicas": _replicas(job),
         "Alerts": Styled(", ".join(job.alerts), "bold red") if job.alerts else None,
         "Owner": job.owner,
         "Labels": wording.pairs(job.labels),
@@ -68,6 +74,13 @@ def _parents(client: Client, job: Job) -> Iterator[tuple[Cell, Cell]]:
         except (NotFound, Conflict):
             about = "not on record, or not readable"
         yield Styled("" if number else "After", "bold"), f"{parent}  {about}"
+
+
+def _replicas(job: Job) -> str | None:
+    if not (service := job.service) or job.ended:
+        return None
+    scales = f", which load moves from {service.min} to {service.max}" * (service.min < service.max)
+    return f"{job.replicas_ready} ready of {service.wanted} wanted{scales}"
 
 
 def _progress(job: Job) -> Cell | None:

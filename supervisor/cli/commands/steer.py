@@ -140,13 +140,16 @@ def resume(
 def update(job: str, file: Path | None, envs: dict[str, str], as_json: bool, **policy: Any) -> None:
     """Change a live job's policy, or give it new code.
 
-    With FILE, the job takes that job file's code and settings at its next checkpoint. The other
-    options take effect at once, and are checked as at a submit.
+    With FILE, the job takes that job file's code and settings at its next checkpoint, and a
+    service replaces its replicas a few at a time. The other options take effect at once, and are
+    checked as at a submit.
     """
     with _changing() as progress:
         updated = connect().update(job, file, env=envs, progress=progress, **policy)
     changes = [_change(updated, key, value) for key, value in policy.items() if value is not None]
-    if file and updated.members:
+    if file and updated.endpoint:
+        changes = ["old replicas go as new ones become ready, which `status` shows"]
+    elif file and updated.members:
         changes = ["each live member takes the new code at its next checkpoint"]
     elif file:
         start = "its next checkpoint" if updated.state == "running" else "its next attempt"
@@ -175,9 +178,10 @@ def evict(job: str, notice_s: float | None, node: int, as_json: bool) -> None:
     if notice_s is not None and notice_s > _MAX_NOTICE_S:
         raise click.BadParameter("give at most 1d", param_hint="--notice")
     evicted = connect().evict(job, notice_s=notice_s, node=node)
+    what = "a ready replica" if evicted.endpoint else f"node {node}"
     how = "without warning" if notice_s == 0 else "with notice"
     who = wording.named(evicted.id, evicted.values)
-    _report(evicted, as_json, f"Evicting node {node} of {who}, {how}.")
+    _report(evicted, as_json, f"Evicting {what} of {who}, {how}.")
 
 
 @click.command()

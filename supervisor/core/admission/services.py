@@ -206,7 +206,9 @@ class _Step:
 
     def _version_to_add(self) -> Version:
         is_old = rollout.adds_old_version(self.service, self._fleet)
-        return self._around.versions[self.service.version if is_old else self.service.newest_version]
+        return self._around.versions[
+            self.service.version if is_old else self.service.newest_version
+        ]
 
     def plan(self) -> Plan:
         service, terms = self.service, self._terms
@@ -299,7 +301,9 @@ class _Step:
         for id, grant in grants.items():
             if id in entering and id not in deal.allowances:
                 del self.rulings[id]
-            elif id in deal.allowances or (grant.budget_low != is_low and self._members[id].is_told):
+            elif id in deal.allowances or (
+                grant.budget_low != is_low and self._members[id].is_told
+            ):
                 allowance = deal.allowances.get(id, grant.budget)
                 self.rulings[id] = replace(
                     grant, number=self.number, budget=allowance, budget_low=is_low

@@ -179,7 +179,9 @@ def _end(step: Step, attempt: Attempt) -> None:
     elif end == "crashed" and culprit:
         _count_crash(step, culprit)
     elif end == "restore_failed" and culprit and job.outcome is None:
-        step.end_job("failed", f"no checkpoint could be restored: {culprit.detail}", "restore_failed")
+        step.end_job(
+            "failed", f"no checkpoint could be restored: {culprit.detail}", "restore_failed"
+        )
     elif end == "interrupted" and fault:
         _count_machine_fault(step, fault)
     elif end in ("evicted", "lost", "interrupted"):

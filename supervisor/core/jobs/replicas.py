@@ -36,13 +36,19 @@ def follow(step: Step, replica: ReplicaRun, ruling: Grant | Recall | Revoke) -> 
         if replica.posting and replica.posting.number == posting.number:
             job.replica = replace(replica, posting=posting)  # if it has ended, it stays so
         else:
-            job.replica, job.admitted, job.version = ReplicaRun(posting=posting), True, posting.version
+            job.replica, job.admitted, job.version = (
+                ReplicaRun(posting=posting),
+                True,
+                posting.version,
+            )
             job.failures, job.streaks, job.drought = 0, Streaks(), Drought()
 
 
 def _end_service(step: Step, revocation: Revoke) -> None:
     if revocation.for_budget:
-        step.end_for_good("failed", "stopped to stay within its service's budget", "budget_exhausted")
+        step.end_for_good(
+            "failed", "stopped to stay within its service's budget", "budget_exhausted"
+        )
     else:
         steering.cancel(step)
 

@@ -128,7 +128,9 @@ def _check_service(fleet: Fleet, service: Service, choices: list[placement.Choic
             raise RequestError(f"service.on_demand_base cannot be met: {why}")
         warnings.append(f"nothing will cover while spot is short: {why}")
     offer, price = choices[0].offer, min(choice.price for choice in choices)
-    if objection := fleet.limits.objection(Room(1, offer.gpus, price).times(service.replicas.max + 1)):
+    if objection := fleet.limits.objection(
+        Room(1, offer.gpus, price).times(service.replicas.max + 1)
+    ):
         warnings.append(f"an update or a notice may find no room for one more replica: {objection}")
     return warnings
 

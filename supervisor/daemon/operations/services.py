@@ -33,7 +33,9 @@ def submit(parts: Parts, id: str, user: str, new: NewFile) -> None:
     group = job_parts.group_of(file, id)
     version = _version_of(parts, group, new)
     parts.service_versions.begin(id, version)
-    store_routing(parts.bucket, parts.builder.secrets_key, id, version.routing(0, version.terms.least))
+    store_routing(
+        parts.bucket, parts.builder.secrets_key, id, version.routing(0, version.terms.least)
+    )
     spec = job_parts.spec_of(file, now)
     whole = Job(id=id, name=file.name, owner=user, spec=spec, submitted_at=now)
     job = services.new_member(group, member_id(id, 0), whole, spec.budget)
@@ -75,7 +77,9 @@ def take_envs(parts: Parts, group: Group, envs: Mapping[str, str], key: str | No
 
 
 def demand_fitting(request: Amend) -> None:
-    if any(v is not UNSET for v in (request.deadline_at, request.work_s, request.on_demand_after_s)):
+    if any(
+        v is not UNSET for v in (request.deadline_at, request.work_s, request.on_demand_after_s)
+    ):
         raise RequestError(
             "a service has no deadline or work, and uses on-demand whenever spot is short; "
             "only --budget and --priority apply"

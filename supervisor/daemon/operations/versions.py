@@ -123,7 +123,9 @@ def _secret_names(task: protocol.Task, job_key: str) -> list[str]:
 def _demand_same_shape(record: JobRecord, file: JobFile) -> None:
     group = record.profile.group
     if file.service:
-        raise RequestError(f"{family_of(record.job.id)} is no service, and the file is one; submit it")
+        raise RequestError(
+            f"{family_of(record.job.id)} is no service, and the file is one; submit it"
+        )
     if group is None and file.is_group:
         raise RequestError(
             f"{record.job.id} is one job, and the file is a sweep or array; "

@@ -111,10 +111,12 @@ def order(parts: Parts, entry: Entry, command: Sequence[str], nonce: str) -> str
 class BucketRun:
     """A command that was ordered through the bucket. Every method is safe to repeat."""
 
-    def __init__(self, parts: Parts, job: Job, run: str) -> None:
+    def __init__(self, parts: Parts, jobs: Sequence[Job], run: str) -> None:
+        """`jobs` are those that the caller has named: one, or a service's members."""
         instance = run.partition(".")[0]
-        if (split_instance_id(instance) or [""])[0] != job.id:
-            raise NotFound(f"{run} is no command of {job.id}")
+        owner = (split_instance_id(instance) or [""])[0]
+        if (job := next((job for job in jobs if job.id == owner), None)) is None:
+            raise NotFound(f"{run} is no command of {jobs[0].id}")
         self._now = parts.clock()
         self._run = run
         self._instance = job.instance(instance)

@@ -136,7 +136,13 @@ class Admissions:
         self, reading: Reading, snapshot: int, rulings: dict[str, Ruling]
     ) -> Reading | None:
         group, revision = reading.admission.group, reading.admission.revision + 1
-        stored = Revision(revision=revision, snapshot=snapshot, group=group, rulings=rulings, service=reading.admission.service)
+        stored = Revision(
+            revision=revision,
+            snapshot=snapshot,
+            group=group,
+            rulings=rulings,
+            service=reading.admission.service,
+        )
         created = self._bucket.create(_key(group.id, revision), protocol.encode(stored))
         return reading.then(stored) if created and self._holds(reading) else None
 
