@@ -96,6 +96,8 @@ class Service(Section):
 
     ready: Annotated[str, shaped(r"/[!-~]{0,999}", "a path without spaces, such as /health")] = "/"
     """A path that answers 2xx when the server can take requests."""
+    port: int | None = Field(default=None, ge=1, le=65_535)
+    """The port of a server that cannot be told one. It becomes SPOT_PORT. Default: a free one."""
     replicas: Annotated[Replicas, PlainSerializer(_write_replicas, when_used="json")] = Replicas(
         min=1, max=1
     )

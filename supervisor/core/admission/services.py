@@ -54,7 +54,7 @@ class Decision(NamedTuple):
     """The next revision, if there are rulings or the service differs from the stored one."""
 
     service: Service
-    rulings: dict[str, Ruling] = {}
+    rulings: dict[str, Ruling]
     wake_at: float | None = None
 
 
@@ -65,7 +65,7 @@ def decide(admission: Admission, jobs: list[Job], around: Surroundings, now: flo
     revoking = any(isinstance(m.ruling, Revoke) and not m.is_told for m in members)
     is_held = not service.has_served and any(job.awaits_parents for job in live)
     if revoking or is_held or not live:
-        return Decision(service)
+        return Decision(service, {})
     step = _Step(admission, replace(service, is_stopped=False), members, around, now)
     step.count_endings()
     step.set_aims()

@@ -124,12 +124,8 @@ def _observe(step: Step, observation: seen.Observation) -> None:
             steering.amend(step, observation)
         case seen.Remove():
             job.removed = job.removed or (job.outcome is not None and not job.instances)
-        case seen.Grant() | seen.Recall() | seen.Revoke():
-            _follow_admission(step, observation)
-        case ServiceStatus():
-            replicas.on_status(step, observation)
-        case Permit():
-            _follow_permit(step, observation)
+        case seen.Grant() | seen.Recall() | seen.Revoke() | Permit() | ServiceStatus():
+            _hear_admission(step, observation)
         case _:
             if instance := job.instance(observation.instance) or probes.adopt(step, observation):
                 _observe_instance(step, instance, observation)
@@ -159,6 +155,18 @@ def _observe_instance(step: Step, instance: Instance, observation: seen.Observat
         case seen.Silent():
             endings.write_off(step, instance, step.now)
             endings.release(step, instance, "its heartbeat stopped long ago")
+
+
+def _hear_admission(
+    step: Step, news: seen.Grant | seen.Recall | seen.Revoke | Permit | ServiceStatus
+) -> None:
+    match news:
+        case Permit():
+            _follow_permit(step, news)
+        case ServiceStatus():
+            replicas.on_status(step, news)
+        case _:
+            _follow_admission(step, news)
 
 
 def _follow_admission(step: Step, ruling: seen.Grant | seen.Recall | seen.Revoke) -> None:

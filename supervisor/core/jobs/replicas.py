@@ -70,8 +70,10 @@ def on_status(step: Step, status: ServiceStatus) -> None:
         step.log("updated", f"the service runs version {status.version}")
 
 
-def on_report(step: Step, replica: ReplicaRun, instance: Instance, report: Reported) -> None:
-    """From the machine of the attempt that is running."""
+def on_report(step: Step, instance: Instance, report: Reported) -> None:
+    replica, attempt = step.job.replica, step.job.attempt
+    if not (replica and attempt and attempt.number == report.attempt):
+        return
     serving_at = None if report.exit else report.serving_at
     if replica.ending or (serving_at is None) == (replica.serving_at is None):
         return

@@ -36,8 +36,7 @@ def on_report(step: Step, instance: Instance, report: Reported) -> None:
         _on_running(step, attempt, instance, report.started_at, report.restored)
     if report.notice:
         evictions.on_notice(step, instance, report.notice)
-    if current and step.job.replica:
-        replicas.on_report(step, step.job.replica, instance, report)
+    replicas.on_report(step, instance, report)
     _log_notes(step, instance, report)
     if current and report.metrics:
         # An earlier attempt or another node may have reported what this one does not.

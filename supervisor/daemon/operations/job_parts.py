@@ -115,6 +115,7 @@ def _caching_of(file: JobFile, owner: str) -> protocol.Caching | None:
 def _serving_of(service: Service) -> protocol.Serving:
     return protocol.Serving(
         ready=service.ready,
+        port=service.port,
         ready_within_s=service.ready_within.total_seconds(),
         unhealthy_after_s=service.unhealthy_after.total_seconds(),
     )

@@ -22,6 +22,7 @@ from supervisor.core.limits import Limits
 from supervisor.core.spec import Timeouts
 from supervisor.core.state import Event, Job
 from supervisor.daemon.batches import Mapper, for_each_despite_errors
+from supervisor.daemon.errors import DecisionFailed
 from supervisor.daemon.fleet.catalog import Catalog
 from supervisor.daemon.fleet.pool_stats import PoolStatsStore
 from supervisor.daemon.reconcile.launch_requests import RequestBuilder, key_check
@@ -79,14 +80,20 @@ class ServiceTurns:
         admission = reading.admission
         newest = self._version(group.id, (admission.service or Service()).newest_version)
         untold = [m for m in members_of(admission, jobs) if not m.is_told]
-        for_each_despite_errors(
-            lambda chore: chore(),
-            [
-                lambda: list(parts.urgent_map(lambda m: self._tell(m, group, jobs), untold)),
-                lambda: self._tell_status(admission, newest, jobs),
-                lambda: self._route(admission, newest, known),
-            ],
-        )
+        failures: list[DecisionFailed] = []
+
+        def tell(member: Member) -> None:
+            """A member on which the core fails must not keep the news from the others."""
+            try:
+                self._tell(member, group, jobs)
+            except DecisionFailed as failure:
+                failures.append(failure)
+
+        list(parts.urgent_map(tell, untold))
+        self._route(admission, newest, known)
+        self._tell_status(admission, newest, jobs)
+        if failures:
+            raise failures[0]
         return reading
 
     def close(self, ended: Mapping[str, list[JobRecord]]) -> None:

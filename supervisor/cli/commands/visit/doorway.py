@@ -51,10 +51,9 @@ class Doorway(NamedTuple):
     def why_cut_off(self, client: Client) -> str:
         """A machine that goes without notice cannot say so itself."""
         give_up_at = time.monotonic() + NEWS_LIMIT_S
-        job = self.instance.rpartition("-")[0]  # of a service, the member that was picked
         with suppress(SupervisorError):
             while time.monotonic() < give_up_at:
-                machines = client.request("GET", f"/v1/jobs/{job}/machines")
+                machines = client.request("GET", f"/v1/jobs/{self.job}/machines")
                 states = [each["state"] for each in machines if each["id"] == self.instance]
                 if states not in (["booting"], ["ready"], ["working"]):
                     return "the machine was evicted or removed, so this visit has ended"
@@ -87,6 +86,7 @@ def open_doorway(client: Client, job: str, public_key: str, purpose: Json) -> Do
         if error.status == _NO_GATEWAY:
             raise NoGateway(str(error)) from error
         raise
+    job = visit["instance"].rpartition("-")[0]  # of a service, the member that was picked
     problems = []
     for address in instead or visit["gateways"]:
         try:
