@@ -10,8 +10,7 @@ import httpx
 import pytest
 
 from tests.support.deployment import SUPERVISORCTL, Deployment, local_pools
-from tests.support.redis_server import free_port
-from tests.support.waiting import wait_for
+from tests.support.waiting import free_port, wait_for
 
 pytestmark = pytest.mark.system
 
@@ -38,7 +37,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         pass
 
 print("serving", os.environ["SAYS"], flush=True)
-http.server.ThreadingHTTPServer(("127.0.0.1", int(os.environ["SPOT_PORT"])), Handler).serve_forever()
+port = int(os.environ["SPOT_PORT"])
+http.server.ThreadingHTTPServer(("127.0.0.1", port), Handler).serve_forever()
 """
 
 

@@ -204,12 +204,6 @@ class _Step:
         )
         self.service = rollout.advance(service, self._fleet)
 
-    def _version_to_add(self) -> Version:
-        is_old = rollout.adds_old_version(self.service, self._fleet)
-        return self._around.versions[
-            self.service.version if is_old else self.service.newest_version
-        ]
-
     def plan(self) -> Plan:
         service, terms = self.service, self._terms
         target = Target(
@@ -218,7 +212,7 @@ class _Step:
             availability=terms.availability,
         )
         replicas = [replace(r, retiring=r.id in service.retiring) for r in self._replicas]
-        offers = list(_affordable(self._version_to_add(), self._around.limits))
+        offers = list(self._offers_for(terms.code_version).values())
         plan = hedging.plan(
             target, replicas, offers, self._around.pool_stats, service.downtime, self._now
         )
@@ -237,15 +231,17 @@ class _Step:
                 self._redirect(member, place)
 
         places = plan.add[: max(len(plan.add) - len(self.service.pauses), 0)]
-        terms = self._version_to_add().terms
-        version = terms.code_version
-        if version == self._terms.code_version and rollout.is_on_trial(self.service, self._fleet):
+        terms = self._terms
+        if rollout.adds_old_version(self.service, self._fleet):
+            terms = self._around.versions[self.service.version].terms
+            places = tuple(place for place in places if self._pools(place, terms.code_version))
+        elif rollout.is_on_trial(self.service, self._fleet):
             places = places[:1]
         for id, place in zip(self._free_members(), places, strict=False):
             posting = Posting(
                 number=self.number,
-                pools=place.pools,
-                version=version,
+                pools=self._pools(place, terms.code_version),
+                version=terms.code_version,
                 at=self._now,
                 max_failures=terms.max_failures,
                 retry_exit_codes=terms.retry_exit_codes,
@@ -261,21 +257,26 @@ class _Step:
         return "the service no longer needed it"
 
     def _redirect(self, member: Member, place: Place) -> None:
-        """The plan may have been made with the offers of another version."""
         grant, posting = member.grant, member.posting
-        fitting = self._offers_for(self._versions[member.id])
-        if grant and posting and fitting.keys() >= set(place.pools):
-            posting = replace(posting, pools=place.pools)
+        pools = self._pools(place, self._versions[member.id])
+        if grant and posting and pools and pools != posting.pools:
+            posting = replace(posting, pools=pools)
             self.rulings[member.id] = replace(grant, number=self.number, posting=posting)
 
+    def _pools(self, place: Place, code_version: int) -> tuple[str, ...]:
+        """The plan is for the newest version, and an older one may need other hardware."""
+        offers = self._offers_for(code_version)
+        if fitting := tuple(pool for pool in place.pools if pool in offers):
+            return fitting
+        prices = {pool: offer.price(place.market) for pool, offer in offers.items()}
+        sold = [(price, pool) for pool, price in prices.items() if price is not None]
+        return tuple(pool for _, pool in sorted(sold))
+
     def _offers_for(self, code_version: int) -> dict[str, PoolOffer]:
-        versions = self._around.versions.values()
-        return {
-            offer.pool: offer
-            for version in versions
-            if version.terms.code_version == code_version
-            for offer in version.offers
-        }
+        for number in (self.service.newest_version, self.service.version):
+            if (version := self._around.versions[number]).terms.code_version == code_version:
+                return {offer.pool: offer for offer in _affordable(version, self._around.limits)}
+        return {}
 
     def _free_members(self) -> Iterator[str]:
         """Those that stand by, and then new ones, up to a limit that stuck machines cannot pass."""
