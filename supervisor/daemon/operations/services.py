@@ -55,7 +55,7 @@ def take_file(
     """Makes the file the service's newest version. Returns warnings."""
     if new.file.service is None:
         raise RequestError(f"{group.id} is a service, and the file has no `service`; add one")
-    new = new._replace(file=dependencies.resolve(parts, new.file, target))
+    new = new._replace(file=dependencies.resolve(parts, new.file, target.jobs[0].owner, target))
     for parent in set(new.file.after) - set(target.jobs[0].spec.after):
         if any(job.outcome != "succeeded" for job in commands.find(parts, parent).jobs):
             raise WrongState(f"{parent} has not succeeded yet; wait for it, and then try again")
