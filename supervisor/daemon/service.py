@@ -107,6 +107,8 @@ class Daemon:
                 f"the gateway cannot listen: {error}; set `gateway.listen`, or if "
                 "`supervisorctl gateway` runs here, `gateway.separate: true`"
             ) from error
+        invite = gateways.Invitations(context).tick
+        DutyLoop("invitations", gateways.INVITE_EVERY_S, invite, self.stopping, self.leads).start()
 
     def stop(self) -> None:
         """Nothing is waited for: whatever is under way survives a crash, and so survives this."""
