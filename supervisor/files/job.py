@@ -391,8 +391,6 @@ def check_job(path: Path | str, env_overrides: Mapping[str, str]) -> tuple[JobFi
 
 
 def _job_of(document: Document, env_overrides: Mapping[str, str] | None) -> JobFile:
-    if document.data.get("service", {}) is None:  # or a server would run as a job, unreachable
-        raise document.error(("service",), "is empty; give it at least `ready`, or remove it")
     if document.data.get("name") is None:
         document.data["name"] = _default_name(document.path)
     envs = document.data.get("envs") or {}

@@ -14,6 +14,7 @@ from supervisor.files.job import JobFile, load_job
 from supervisor.files.job_sections import Checkpoint, Container, Policy, Resources
 from supervisor.files.reader import read_document
 from supervisor.files.schema import job_schema
+from supervisor.files.service_section import Service
 from supervisor.files.skypilot import convert
 from supervisor.files.validation import validate
 
@@ -77,7 +78,7 @@ def test_the_skypilot_page_shows_what_convert_prints(write):
 @pytest.mark.parametrize(
     ("page", "models"),
     [
-        ("job-file.md", [JobFile, Resources, Checkpoint, Policy, Container]),
+        ("job-file.md", [JobFile, Resources, Checkpoint, Policy, Container, Service]),
         ("configuration.md", [Config, TimingSection]),
     ],
 )

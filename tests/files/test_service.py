@@ -47,7 +47,6 @@ def test_a_service_reads_the_same_after_the_trip_to_the_daemon(load, text, repli
         ("service: {ready: /}\npolicy: {on_demand_after: 1m}", "while spot is short"),
         ("service: {ready: /}\npolicy: {notify: succeeded}", "never succeeds"),
         ("service: {ready: /}\ncheckpoint: {dir: runs}", "checkpoint.dir: does not apply"),
-        ("service:", "service: is empty"),
     ],
 )
 def test_what_makes_no_sense_for_a_service_is_refused_by_name(load, text, error):
