@@ -34,7 +34,7 @@ _SERVICES: dict[Service, tuple[str, str]] = {
 }
 
 
-class Model(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+class Model(msgspec.Struct, rename="camel"):
     """The part of a reply that we use."""
 
 

@@ -156,9 +156,8 @@ class Api:
         except (OSError, HTTPException) as error:
             raise OutcomeUnknown(f"no answer from {request.host}: {error}") from error
         if reply.status != 200:
-            raise refusal(
-                reply.status, text.replace(self._key, "***"), reply.headers["Retry-After"]
-            )
+            retry_after = reply.headers.get("Retry-After", "")
+            raise refusal(reply.status, text.replace(self._key, "***"), retry_after)
         try:
             return msgspec.json.decode(text, type=kind)
         except msgspec.DecodeError as error:

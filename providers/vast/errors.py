@@ -29,14 +29,14 @@ def words_of(body: str) -> str:
     return " ".join(body.split())[:_QUOTED_CHARACTERS]
 
 
-def refusal(status: int, body: str, retry_after: str | None = None) -> ProviderError:
+def refusal(status: int, body: str, retry_after: str = "") -> ProviderError:
     words = words_of(body)
     message = f"Vast.ai answered {status}: {words}"
     if status == 429:
         if "search_quota_exceeded" in words:
             until_midnight_s = _DAY_S - time.time() % _DAY_S
             return Throttled(f"{message}; the quota is renewed at midnight UTC", until_midnight_s)
-        return Throttled(message, float(retry_after) if (retry_after or "").isdecimal() else None)
+        return Throttled(message, float(retry_after) if retry_after.isdecimal() else None)
     if status >= 500 or status == 408:
         return OutcomeUnknown(message)
     if "no_such_ask" in words:
