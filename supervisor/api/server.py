@@ -45,6 +45,8 @@ def serve(config: Config, home: Path) -> None:
         notify_systemd("READY=1")
         settings = uvicorn.Config(
             app,
+            loop="asyncio",
+            http="h11",  # which limits the size of headers; httptools, if installed, would not
             log_config=None,
             access_log=False,
             lifespan="off",
