@@ -160,7 +160,8 @@ def test_a_stalled_job_says_why_and_its_alert_says_what_to_do(ctl, shared, stall
     status = ctl("status", job).stdout
     assert re.search(r"Reason +waiting since .*no capacity.*paging from", status)
     assert re.search(r"local/c/small spot +no capacity", status)
-    assert re.search(rf"no_capacity.*{job}.*Next +supervisorctl", ctl("alerts").stdout, re.S)
+    alerts = ctl("alerts").stdout
+    assert re.search(rf"no_capacity.*{job}.*Next .*\n +supervisorctl status {job}\n", alerts, re.S)
     assert "no attempt" in ctl("logs", job).stderr
 
 
