@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: install install-dev install-trainers redis demo lint test test-system test-trainers test-vm
+.PHONY: install install-dev install-trainers redis demo lint test test-system test-slow test-trainers test-vm
 .PHONY: test-clusters
 
 install: redis .venv/.project
@@ -23,11 +23,15 @@ test: install-dev
 
 # Needs the programs that scripts/install-test-tools.sh installs.
 test-system: install-dev
-	.venv/bin/pytest -q -n 3 --dist worksteal -m system
+	.venv/bin/pytest -q -n 3 --dist worksteal -m 'system and not slow'
 
 # Needs GROMACS, which the same script installs.
 test-trainers: install-trainers
-	.venv-trainers/bin/pytest -q -n 3 --dist worksteal -m trainers
+	.venv-trainers/bin/pytest -q -n 3 --dist worksteal -m 'trainers and not slow'
+
+# What CI has no time for. Needs all that those two need.
+test-slow: install-trainers
+	.venv-trainers/bin/pytest -q -n 3 --dist worksteal -m slow
 
 # Needs root on Debian, and micromamba. Both clusters and the daemons share this network namespace.
 # `ARGS='-m clusters_ci'` runs one case on each.
