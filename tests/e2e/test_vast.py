@@ -6,6 +6,7 @@ import shlex
 import time
 from contextlib import contextmanager
 
+import httpx
 import pytest
 from cryptography.fernet import InvalidToken
 from msgspec.structs import replace
@@ -25,6 +26,7 @@ from workers.storage.renewals import Renewal, renewal_key
 
 ON_VAST = {"infra": "vast", "accelerators": "RTX4090"}
 SECRETS_KEY = "the secrets key of this test"
+TOKEN = "the-token-of-this-deployment"
 HUSH = "a-secret-of-the-jobs"
 
 
@@ -43,6 +45,7 @@ def on_vast(folder, minio, bucket, gateway=False, **words):
             bucket=bucket.url,
             bucket_options=minio.options,
             secrets_key=SECRETS_KEY,
+            token=TOKEN,
             package_index="https://user:an-index-password@127.0.0.1/simple",
             untrusted_hosts={
                 "role_arn": ROLE,
@@ -268,3 +271,34 @@ def test_a_trial_launch_passes_with_a_machines_own_credentials(tmp_path, minio):
 
         assert (checks[-1]["name"], checks[-1]["ok"]) == ("vast removal", True)
         assert (len(cloud.api.made), cloud.leftovers()) == (2, [])
+
+
+@pytest.mark.slow
+def test_a_service_answers_from_a_host_and_again_after_it_is_outbid(tmp_path, minio):
+    minio.refused.clear()
+    with on_vast(tmp_path, minio, minio.new_bucket("serving"), gateway=True) as (deployment, cloud):
+        job = {
+            "run": 'echo "$SPOT_JOB_ID" > index.html; exec python3 -m http.server "$SPOT_PORT"',
+            "resources": ON_VAST,
+            "service": {"ready": "/", "replicas": 1, "availability": "1%", "wait": "2m"},
+        }
+        body = {"job": job | {"secrets": ["TOKEN"]}, "secrets": {"TOKEN": HUSH}}
+        assert "allow_secrets" in deployment.api.post("/v1/jobs", json=body).text
+        service = deployment.submit(**job)
+
+        def ask():
+            endpoint = deployment.status(service)["endpoint"]
+            return httpx.get(endpoint, headers={"Authorization": f"Bearer {TOKEN}"}, timeout=150)
+
+        deployment.wait_until(service, lambda status: status["replicas_ready"], "one was ready")
+        assert ask().text.startswith(service)
+        outbid = list(cloud.api.rentals.values())
+        for rental in outbid:
+            cloud.api.outbid(rental)
+        assert ask().text.startswith(service)
+        wait_for(lambda: all(r["id"] not in cloud.api.rentals for r in outbid), "its removal")
+
+        deployment.call("POST", f"/v1/jobs/{service}/cancel")
+        deployment.wait_ended(service, "cancelled")
+        assert cloud.leftovers() == []
+        assert [each for each in minio.refused if "/jobs/doctor" not in each] == []
