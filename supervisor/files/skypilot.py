@@ -15,6 +15,7 @@ from supervisor.files.reader import MAX_FILE_BYTES, Document, read_document
 from supervisor.files.skypilot_mounts import SkyMount, convert_mounts, is_for_writing, review_writes
 from supervisor.files.skypilot_resources import SkyResources, SkySection, convert_resources
 from supervisor.files.skypilot_scripts import Scripts
+from supervisor.files.skypilot_service import SkyService, convert_service, take_port, with_our_port
 from supervisor.files.skypilot_tools import Machine, needs_cuda_10
 from supervisor.files.skypilot_workdir import SkyRepository, Workdir
 from supervisor.files.validation import validate
@@ -44,6 +45,7 @@ class _Task(SkySection):
     volumes: dict[str, Any] = Field(default={}, max_length=100)
     num_nodes: int = Field(default=1, ge=1, le=100_000)
     resources: SkyResources = SkyResources()
+    service: SkyService | None = None
 
 
 def convert(path: Path | str, env_overrides: Mapping[str, str] | None = None) -> Conversion:
@@ -62,9 +64,19 @@ def convert(path: Path | str, env_overrides: Mapping[str, str] | None = None) ->
     variables = task.envs | dict.fromkeys(task.secrets)
 
     workdir = Workdir(task.workdir, task.file_mounts, document.path, variables, notes)
+    port = _port(task, document, notes)
+    serves = task.service is not None
     scripts = Scripts(task.setup, task.run, workdir, notes)
     sections = convert_resources(
-        task.resources, task.num_nodes, notes, needs_cuda_10=needs_cuda_10(scripts.code)
+        task.resources,
+        task.num_nodes,
+        notes,
+        needs_cuda_10=needs_cuda_10(scripts.code),
+        serves=serves,
+    )
+    on_spot = sections["policy"]["market"] == "spot"
+    service = task.service and convert_service(
+        task.service, port, scripts.run_code, on_spot=on_spot, notes=notes
     )
     container = _container(sections.pop("container"), task, notes)
     machine = Machine(task.num_nodes, bool(container), "image_id" in sections["resources"])
@@ -73,14 +85,15 @@ def convert(path: Path | str, env_overrides: Mapping[str, str] | None = None) ->
         filter(None, [scripts.setup_code, *variables.values()])
     )
     mounts = convert_mounts(
-        _volumes(task, notes) | task.file_mounts, variables, seen_by_setup, notes
+        _volumes(task, notes) | task.file_mounts, variables, seen_by_setup, notes, serves=serves
     )
     if mounts.checkpoint_dir and task.num_nodes > 1:
         notes.append(
             "checkpoint.dir is not shared: a node sees the others' files only after a restore"
         )
     mounts.copies = workdir.history(scripts.code) | mounts.copies
-    review_writes(mounts.copies, scripts.run_code, notes)
+    if not serves:
+        review_writes(mounts.copies, scripts.run_code, notes)
     workdir.review(mounts.copies)
     envs, exports = _envs(task, notes)
     setup, run = scripts.convert(machine, mounts, envs | dict.fromkeys(task.secrets), exports)
@@ -88,6 +101,7 @@ def convert(path: Path | str, env_overrides: Mapping[str, str] | None = None) ->
         "name": task.name,
         "workdir": workdir.path,
         "num_nodes": task.num_nodes if task.num_nodes > 1 else None,
+        "service": service,
         "container": container,
         **sections,
         "checkpoint": mounts.checkpoint_dir and {"dir": mounts.checkpoint_dir},
@@ -102,6 +116,19 @@ def convert(path: Path | str, env_overrides: Mapping[str, str] | None = None) ->
     validate(JobFile, Document(document.path, job | {"envs": given_at_submit}, document.lines))
     text = yaml.dump(job, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**20)
     return Conversion(text, list(dict.fromkeys(notes)))
+
+
+def _port(task: _Task, document: Document, notes: list[str]) -> int | None:
+    """The port that a service must be told of. None once `run` has been given SPOT_PORT."""
+    if task.service is None:
+        return None
+    if task.num_nodes > 1:
+        raise document.error(
+            ("num_nodes",), "should be 1 beside service, since a replica has one machine here"
+        )
+    port = take_port(task.service, task.resources, document, notes)
+    own, task.run = task.run, with_our_port(task.run, port, [task.setup, *task.envs.values()])
+    return port if task.run == own else None
 
 
 def _booleans(file: Path, names: set[str], notes: list[str]) -> dict[str, str]:

@@ -89,6 +89,8 @@ def convert_mounts(
     envs: Mapping[str, str | None],
     seen_by_setup: str,
     notes: list[str],
+    *,
+    serves: bool,
 ) -> Mounts:
     """`seen_by_setup` is the text from which `setup` could learn a path."""
     placed = {}
@@ -102,12 +104,13 @@ def convert_mounts(
         placed = {path.removeprefix(f"{SKY_WORKDIR}/"): mount for path, mount in placed.items()}
 
     claims = {path: claim for path, mount in placed.items() if (claim := _claim(path, mount))}
+    claims = {} if serves else claims  # a replica keeps nothing
     checkpoint = max(claims, key=claims.__getitem__, default=None)
     outputs = [path for path in claims if path != checkpoint and is_for_writing(path)]
     result = Mounts()
     if checkpoint:
         _keep_checkpoints(result, checkpoint, placed[checkpoint], seen_by_setup, notes)
-    else:
+    elif not serves:
         notes.append(
             "the task mounts no bucket to save in, so an eviction starts it over, and its files "
             "go with the machine: set checkpoint.dir to its trainer's folder, and write results "

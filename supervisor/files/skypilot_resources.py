@@ -1,6 +1,7 @@
 """Converts the `resources` section of a SkyPilot task."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -37,7 +38,6 @@ _WARNINGS = {
 _INSTEAD = {
     "autostop": "the machine is removed when run ends",
     "ports": "reach a port with `supervisorctl forward`",
-    "service": "run becomes one job, with no endpoint and no replicas",
     "network_tier": "a job on several nodes gets its machines' fast network by itself",
 }
 
@@ -54,10 +54,10 @@ class SkySection(BaseModel):
             return data
         return {key: value for key, value in data.items() if value is not None}
 
-    def leftovers(self, prefix: str) -> list[str]:
+    def leftovers(self, prefix: str, instead: Mapping[str, str] = _INSTEAD) -> list[str]:
         return [
             f"{shown(prefix + key, 200)[1:-1]} has no counterpart and was left out"
-            + (f"; {_INSTEAD[key]}" if key in _INSTEAD else "")
+            + (f"; {instead[key]}" if key in instead else "")
             for key in self.model_extra or {}
         ]
 
@@ -102,7 +102,7 @@ class SkyResources(SkyCandidate):
 
 
 def convert_resources(
-    sky: SkyResources, nodes: int, notes: list[str], *, needs_cuda_10: bool
+    sky: SkyResources, nodes: int, notes: list[str], *, needs_cuda_10: bool, serves: bool
 ) -> dict[str, Any]:
     """The job file's `labels`, `container`, `resources` and `policy`."""
     notes += sky.leftovers("resources.")
@@ -151,7 +151,7 @@ def convert_resources(
         "labels": _labels(sky, notes),
         "container": container,
         "resources": resources,
-        "policy": _market(chosen, notes) | _retries(candidates, notes),
+        "policy": _market(chosen, serves, notes) | _retries(candidates, notes),
     }
 
 
@@ -355,8 +355,11 @@ def _machine_image(image: str, infra: Any, notes: list[str]) -> dict[str, str]:
     return {"image_id": image}
 
 
-def _market(candidates: list[SkyResources], notes: list[str]) -> dict[str, Any]:
+def _market(candidates: list[SkyResources], serves: bool, notes: list[str]) -> dict[str, Any]:
     if all(each.use_spot for each in candidates):
+        return {"market": "spot"}
+    if serves and any(each.use_spot for each in candidates):
+        notes.append("use_spot differs between the choices: any of them may run in either market")
         return {"market": "spot"}
     if any(each.use_spot for each in candidates):
         notes.append("use_spot differs between the choices: spot, then on-demand after 1m without")

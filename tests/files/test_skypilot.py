@@ -276,7 +276,6 @@ def test_choices_merge_and_inherit_and_the_widening_is_named(converted):
 @pytest.mark.parametrize(
     ("lines", "named"),
     [
-        ("service: {replicas: 2}", "service has no counterpart"),
         ("resources: {ports: 80}", "resources.ports"),
         ("resources: {any_of: [{labels: {a: b}}]}", "resources.any_of.labels"),
         ("resources: {any_of: [{infra: aws}, {cpus: 4}]}", "resources.infra was left out"),
