@@ -62,7 +62,7 @@ class Replay:
             wake_at = self._settle()
             if self.job.outcome and not self.job.instances:
                 return self._result()
-            if _without_numbers(before) != _without_numbers(self.job):
+            if without_numbers(before) != without_numbers(self.job):
                 dry.clear()
             elif self._skips and not self._runs_on_spot():
                 dry |= {zone for zone, at in enumerate(cloud.asked_at) if at == self.now}
@@ -172,5 +172,5 @@ class Replay:
         return min(next_probe_at, self._quiet_until)
 
 
-def _without_numbers(job: Job) -> Job:
+def without_numbers(job: Job) -> Job:
     return replace(job, launch_count=0, drought=replace(job.drought, reservation=None))

@@ -86,7 +86,9 @@ def read_trace(path: Path) -> Trace:
     return Trace.from_ticks(path.stem, parsed.data, parsed.metadata.gap_seconds)
 
 
-def from_rate(per_hour: float, drought_s: float, nodes: int, length_s: float) -> Trace:
+def from_rate(
+    per_hour: float, drought_s: float, nodes: int, length_s: float, seed: int = 0
+) -> Trace:
     """Each node is evicted at random at this rate, and is then missing for a random while."""
     return _draw(
         f"{per_hour:g} evictions an hour",
@@ -94,6 +96,7 @@ def from_rate(per_hour: float, drought_s: float, nodes: int, length_s: float) ->
         lambda dice: dice.expovariate(1) * drought_s,
         nodes,
         length_s,
+        seed,
     )
 
 
@@ -129,8 +132,9 @@ def _draw(
     drought_s: Callable[[random.Random], float],
     nodes: int,
     length_s: float,
+    seed: int = 0,
 ) -> Trace:
-    dice = random.Random(0)
+    dice = random.Random(seed)
     times_s: list[float] = []
     moment = 0.0
     while moment < length_s:

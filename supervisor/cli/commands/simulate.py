@@ -13,6 +13,7 @@ from supervisor.cli.errors import BadInput, Failure
 from supervisor.cli.options import DURATION, file_argument, json_option
 
 if TYPE_CHECKING:
+    from supervisor.files.job import JobFile
     from supervisor.sim.study import Summary
     from supervisor.sim.traces import Trace
     from supervisor.sim.world import World
@@ -61,7 +62,7 @@ def _duration(flag: str, default: str, text: str) -> Decorator:
     "--policy",
     "policies",
     multiple=True,
-    type=click.Choice(POLICIES),
+    type=click.Choice((*POLICIES, "spothedge")),
     help="Repeatable. Default: all that apply in a table, and `default` with --json.",
 )
 @click.option("--starts", type=click.IntRange(1, 10_000), default=20, help="Runs. Default: 20.")
@@ -83,6 +84,7 @@ def _duration(flag: str, default: str, text: str) -> Decorator:
 @_duration("--checkpoint-every", "18m", "Of work, in the background. 0 loses none.")
 @_duration("--notice", "2m", "Before an eviction.")
 @_duration("--changeover", "18m", "What the baselines pay at every launch.")
+@_duration("--duration", "24h", "Of each run of a service.")
 @click.option(
     "--plot",
     type=click.Path(dir_okay=False, path_type=Path),
@@ -100,19 +102,30 @@ def simulate(
     starts: int,
     plot: Path | None,
     as_json: bool,
+    duration_s: float,
     **terms: Any,
 ) -> None:
     """Estimate a job's cost on spot, before launching it.
 
     Replays FILE's policy.work, deadline, limits and nodes against --trace, --eviction-rate or
     --history. Only --history needs a daemon. Give a price, --accelerator or --speed once for all
-    traces, or once for each in their order.
+    traces, or once for each in their order. For a service it gives availability and cost.
     """
     from msgspec import structs, to_builtins
 
+    from supervisor.files.job import load_job
     from supervisor.sim import study, traces
     from supervisor.sim.plot import timeline
 
+    job = load_job(file)
+    if job.service:
+        from supervisor.cli.commands.simulate_service import simulate_service
+
+        simulate_service(job, job.service)
+        return
+    source = click.get_current_context().get_parameter_source("duration_s")
+    if "spothedge" in policies or source != click.core.ParameterSource.DEFAULT:
+        raise BadInput(f"--duration and --policy spothedge are for a service, and {file} is a job")
     if [bool(paths), eviction_rate is not None, history is not None].count(True) != 1:
         raise BadInput("give one of --trace FILE, --eviction-rate N and --history POOL")
     pool = None if history is None else _pool(history)
@@ -120,7 +133,7 @@ def simulate(
     for price in ("spot_price", "on_demand_price"):
         if not given[price] and pool and pool[price]:
             given[price] = (pool[price],)
-    world = _with_pools(_world(file, terms), given, len(paths) or 1)
+    world = _with_pools(_world(file, job, terms), given, len(paths) or 1)
     policies = _policies(world, tuple(dict.fromkeys(policies)), as_json)
     _check_fits(world, policies)
 
@@ -148,13 +161,11 @@ def simulate(
         _compare(world, summaries)
 
 
-def _world(file: Path, terms: dict[str, Any]) -> "World":
+def _world(file: Path, job: "JobFile", terms: dict[str, Any]) -> "World":
     from datetime import UTC, datetime
 
-    from supervisor.files.job import load_job
     from supervisor.sim.world import World
 
-    job = load_job(file)
     policy, deadline = job.policy, job.policy.deadline
     if policy.work is None:
         raise BadInput(

@@ -1,0 +1,1 @@
+"""What a service costs on spot, and how much of the time it has its replicas."""
