@@ -19,7 +19,7 @@ def pool_views(context: Context) -> list[schemas.PoolView]:
     offers = {o.pool: o for profile in profiles for o in context.catalog.offers(profile)}
     for key, stats in context.pools.pool_stats().items():
         pool, _, market = key.partition(" ")
-        if market == "spot" and stats.launches and pool.count("/") == 2 and pool not in offers:
+        if market != "on-demand" and stats.launches and pool.count("/") == 2 and pool not in offers:
             provider, zone, kind = pool.split("/")
             offers[pool] = PoolOffer(
                 pool=pool, provider=provider, region="", zone=zone, instance_type=kind
@@ -46,6 +46,7 @@ def _pool(context: Context, offer: PoolOffer, instances: int, on_spot: int) -> s
     return schemas.PoolView(
         pool=offer.pool,
         spot_price=offer.spot_price,
+        flex_price=offer.flex_price,
         on_demand_price=offer.on_demand_price,
         priced_at=offer.priced_at or None,
         accelerators=f"{offer.accelerator}:{offer.gpus}" if offer.gpus else None,

@@ -236,6 +236,7 @@ class PoolView(BaseModel):
 
     pool: str
     spot_price: float | None
+    flex_price: float | None
     on_demand_price: float | None
     priced_at: Time | None
     accelerators: str | None

@@ -49,7 +49,7 @@ def plan_job(context: TheContext, body: bodies.PlanRequest) -> schemas.PlanView:
         pools=pools,
         left_out=plan.left_out,
         warnings=plan.warnings,
-        request=planning.first_request(context, body.job, plan.choices[0]),
+        request=planning.first_request(context, body.job, plan.choices[0], plan.run_s),
     )
 
 

@@ -73,6 +73,7 @@ class Pool(Record):
 
     pool: str
     spot_price: float | None
+    flex_price: float | None = None
     on_demand_price: float | None
     priced_at: datetime | None
     accelerators: str | None

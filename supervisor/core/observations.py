@@ -22,6 +22,7 @@ class Launched(_Tagged, frozen=True, kw_only=True):
     market: Market
     at: float
     cloud_id: str = ""
+    ends_at: float | None = None  # of a flex machine's run
     listed: bool = False  # a listing also shows a machine whose launch may yet be refused
 
 

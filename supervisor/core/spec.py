@@ -1,10 +1,12 @@
 """What the core needs to know of a job file and of the configuration."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
-Market = Literal["spot", "flex", "on-demand"]  # `markets` says how they differ
+# In the order in which a job falls back. Flex is queued, and then uninterrupted for a set time.
+Market = Literal["spot", "flex", "on-demand"]
+MARKETS: tuple[Market, ...] = get_args(Market)
 
 SETUP_LIMIT_S = 6 * 3600  # the agent keeps to this
 MAX_CLOCK_SKEW_S = 60  # between daemons; a stored time further ahead than this was wrong
@@ -33,6 +35,16 @@ class Spec(Struct, frozen=True, kw_only=True):
     after: tuple[str, ...] = ()  # the jobs and groups that must have succeeded
     max_runtime_s: float | None = None
     keep_failed_s: float = 0
+
+    @property
+    def markets(self) -> list[Market]:
+        """Its own, and then those that its policy lets it fall back to."""
+        permitted = {
+            "flex": self.flex_after_s is not None,
+            "on-demand": self.on_demand_after_s is not None or self.deadline_at is not None,
+        }
+        later = MARKETS[MARKETS.index(self.market) + 1 :]
+        return [self.market, *(market for market in later if permitted[market])]
 
 
 class Timeouts(Struct, frozen=True, kw_only=True):

@@ -67,6 +67,8 @@ class Instance(Struct, kw_only=True, omit_defaults=True):
     queued_at: float | None = None  # when we learned that it waits for room
     queued_until: float | None = None  # last seen waiting; None once the cloud has dated its start
     queue_reason: str = ""  # the provider's words
+    run_s: float | None = None  # for how long a flex machine is asked for
+    ends_at: float | None = None  # of that run, once the cloud has said
     launched_at: float | None = None
     confirmed_at: float | None = None  # when we learned that it exists
     cloud_id: str = ""
@@ -209,6 +211,14 @@ class Attempt(Struct, kw_only=True, omit_defaults=True):
     end: End | None = None
 
 
+class RunEnd(Struct, frozen=True):
+    """When a flex machine is given notice, and when it is gone."""
+
+    instance: str
+    notice_at: float
+    at: float
+
+
 class Orders(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the job's agents are to be told."""
 
@@ -225,6 +235,7 @@ class Orders(Struct, frozen=True, kw_only=True, omit_defaults=True):
     dismissed: tuple[str, ...] = ()
     visits: tuple[tuple[str, float], ...] = ()
     drills: tuple[tuple[str, float], ...] = ()
+    run_ends: tuple[RunEnd, ...] = ()
     stop_by: float | None = None
 
 

@@ -245,8 +245,9 @@ class JobFile(Section):
     def _reserved_is_on_demand(cls, policy: Policy, info: ValidationInfo) -> Policy:
         if "resources" not in info.data or not info.data["resources"].reservation:
             return policy
-        if "market" in policy.model_fields_set and policy.market == "spot":
-            raise Conflict(("market",), "spot cannot go with resources.reservation; remove one")
+        if "market" in policy.model_fields_set and policy.market != "on-demand":
+            why = f"{policy.market} cannot go with resources.reservation; remove one"
+            raise Conflict(("market",), why)
         return policy.model_copy(update={"market": "on-demand"})
 
     @property

@@ -389,12 +389,14 @@ class Checkpoint(Section):
 class Policy(Section):
     """What to pay for, and when to wake someone."""
 
-    market: Annotated[Literal["spot", "on-demand"], BeforeValidator(_market)] = "spot"
-    """Where the job runs by choice."""
+    market: Annotated[Literal["spot", "flex", "on-demand"], BeforeValidator(_market)] = "spot"
+    """Where the job runs by choice. Flex is queued, and then uninterrupted for a set time."""
     page_after: Duration = timedelta(minutes=15)
     """Page when the job has had no capacity for this long."""
+    flex_after: Annotated[Duration | None, OrNever] = None
+    """Fall back to flex after this long without spot capacity. Default: never."""
     on_demand_after: Annotated[Duration | None, OrNever] = None
-    """Fall back to on-demand after this long without spot capacity. Default: never."""
+    """Fall back to on-demand after this long without spot or flex capacity. Default: never."""
     deadline: Deadline | None = None
     """Finish by this time, or this long after submitting. Needs `work`; permits on-demand."""
     work: PositiveDuration | None = None

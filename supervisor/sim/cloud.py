@@ -9,6 +9,7 @@ from supervisor.sim.trainer import Machine, Trainer
 from supervisor.sim.world import MINIMUM_BILLED_S, Lease, World
 
 PROBE_GAP_S = 60  # a zone may be asked for spot this often
+FLEX_PATIENCE_S = 120  # as on Google Cloud
 
 
 class Cloud:
@@ -25,6 +26,9 @@ class Cloud:
                 gpus=int(count or 1) if name else 0,
                 spot_price=world.pool(zone).spot_price,
                 on_demand_price=world.pool(zone).on_demand_price,
+                flex_price=world.pool(zone).flex_price,
+                longest_run_s=world.flex_run_s if world.uses_flex else 0,
+                queue_patience_s=FLEX_PATIENCE_S if world.uses_flex else 0,
                 notice_s=world.notice_s,
                 boot_s=world.boot_s,
                 minimum_billed_s=MINIMUM_BILLED_S,
@@ -35,6 +39,7 @@ class Cloud:
         self.outbox: list[seen.Observation] = []
         self.trainer = Trainer(world, self.outbox)
         self.machines: dict[str, Machine] = {}
+        self._queue: dict[str, tuple[Instance, float]] = {}  # flex requests, and when each starts
         self.leases: list[Lease] = []
         self.asked_at = [-math.inf] * len(world.traces)
         self._probed_at: dict[int, float] = {}
@@ -62,7 +67,16 @@ class Cloud:
                         )
                     )
                     continue
-            self._start(instance, zone, now)
+            if instance.market == "flex" and self.world.flex_wait_s:
+                self._queue[instance.id] = instance, now + self.world.flex_wait_s
+                self._say_queued(instance, now)
+            else:
+                self._start(instance, zone, now)
+
+    def _say_queued(self, instance: Instance, now: float) -> None:
+        self.outbox.append(
+            seen.Queued(instance=instance.id, offer=instance.offer, market=instance.market, at=now)
+        )
 
     def probe(self, instance: Instance, now: float) -> None:
         """One that works counts as one request with the rest of its gang, which follows at once."""
@@ -79,6 +93,8 @@ class Cloud:
         self.outbox.append(
             seen.Launched(instance=instance.id, offer=instance.offer, market=lease.market, at=now)
         )
+        if instance.run_s is not None:
+            self.machines[instance.id].dies_at = now + instance.run_s
         if instance.market == "spot":
             if self.world.advice_after_s is not None:
                 self.machines[instance.id].advised_at = now + self.world.advice_after_s
@@ -93,6 +109,7 @@ class Cloud:
         return [m for m in machines if m.lease.trace == zone and m.lease.market == "spot"]
 
     def end(self, instance: str, now: float, evicted: bool | None = None) -> None:
+        self._queue.pop(instance, None)
         if machine := self.machines.pop(instance, None):
             machine.lease.ended_s = now
             self.trainer.lose(machine, now)
@@ -102,6 +119,8 @@ class Cloud:
         soonest = min(self.trainer.due_at, min(self._unannounced_at) - self.world.notice_s)
         for machine in self.machines.values():
             soonest = min(soonest, machine.ready_at, machine.advised_at, machine.dies_at)
+        for _, starts_at in self._queue.values():
+            soonest = min(soonest, starts_at)
         return soonest
 
     def advance(self, now: float) -> None:
@@ -111,9 +130,15 @@ class Cloud:
         for zone, change_at in enumerate(self._unannounced_at):
             if change_at - self.world.notice_s <= now:
                 self._announce(zone, now)
+        for instance, starts_at in list(self._queue.values()):
+            if starts_at <= now:
+                del self._queue[instance.id]
+                self._start(instance, int(instance.offer.zone), now)
+            elif self.world.budget is not None:  # as a listing would
+                self._say_queued(instance, now)
         for machine in list(self.machines.values()):
             if machine.dies_at <= now:
-                self.end(machine.id, now, evicted=True)
+                self.end(machine.id, now, evicted=machine.lease.market == "spot")
             elif machine.ready_at <= now:
                 machine.ready_at = math.inf
                 self.trainer.report(machine, ready_at=now)

@@ -4,16 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from html import escape
 
+from supervisor.core.spec import Market
 from supervisor.sim.world import Run, World
 
 WIDTH, LEFT, RIGHT, TOP, LANE, CURVE = 1000, 170, 30, 70, 30, 140
-AVAILABLE, SPOT, ON_DEMAND, WASTED, INK = "#d5ead9", "#1b7f4b", "#c8641b", "#9aa0a6", "#202124"
-LEGEND = {
-    "spot available": AVAILABLE,
-    "work on spot": SPOT,
-    "work on on-demand": ON_DEMAND,
-    "billed, no work kept": WASTED,
-}
+AVAILABLE, WASTED, INK = "#d5ead9", "#9aa0a6", "#202124"
+WORK: dict[Market, str] = {"spot": "#1b7f4b", "flex": "#2563b8", "on-demand": "#c8641b"}
 
 
 def timeline(world: World, run: Run, policy: str) -> str:
@@ -24,7 +20,10 @@ class _Plot:
     def __init__(self, world: World, run: Run) -> None:
         self.world, self.run = world, run
         self.span_s = max(world.deadline_s or 1, run.finish_s - run.start_s)
-        self.bottom = TOP + (len(world.traces) + 1) * LANE + 20 + CURVE
+        # Spot has a lane for each trace, and every other market has one.
+        has_flex = any(lease.market == "flex" for lease in run.instances)
+        self.others: list[Market] = ["flex", "on-demand"] if has_flex else ["on-demand"]
+        self.bottom = TOP + (len(world.traces) + len(self.others)) * LANE + 20 + CURVE
 
     def lines(self, policy: str) -> Iterator[str]:
         run, height = self.run, self.bottom + 45
@@ -37,7 +36,13 @@ class _Plot:
         )
         yield f'<rect width="{WIDTH}" height="{height}" fill="white"/>'
         yield f'<text x="{LEFT}" y="24" font-size="16">{escape(title)}</text>'
-        for index, (label, colour) in enumerate(LEGEND.items()):
+        legend = {
+            "spot available": AVAILABLE,
+            "work on spot": WORK["spot"],
+            **{f"work on {market}": WORK[market] for market in self.others},
+            "billed, no work kept": WASTED,
+        }
+        for index, (label, colour) in enumerate(legend.items()):
             x = LEFT + 170 * index
             yield f'<rect x="{x}" y="40" width="12" height="12" fill="{colour}"/>'
             yield _text(x + 18, 50, label, "start")
@@ -56,16 +61,15 @@ class _Plot:
 
     def _lanes(self) -> Iterator[str]:
         world, start_s = self.world, self.run.start_s
-        names = [*(trace.name[:24] for trace in world.traces), "on-demand"]
+        names = [*(trace.name[:24] for trace in world.traces), *self.others]
         for lane, name in enumerate(names):
             yield _text(LEFT - 8, TOP + lane * LANE + 19, name, "end")
         for lane, trace in enumerate(world.traces):
             for spell in trace.spells(world.min_nodes, start_s, start_s + self.span_s):
                 yield self._bar(lane, *spell, 2, AVAILABLE)
+        own_lanes = {market: lane for lane, market in enumerate(self.others, len(world.traces))}
         lanes = [
-            (lease, lease.trace, SPOT)
-            if lease.market == "spot"
-            else (lease, len(names) - 1, ON_DEMAND)
+            (lease, own_lanes.get(lease.market, lease.trace), WORK[lease.market])
             for lease in self.run.instances
         ]
         for lease, lane, _ in lanes:

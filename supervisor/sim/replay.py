@@ -23,6 +23,8 @@ def spec_of(world: World, start_s: float) -> Spec:
     return Spec(
         min_nodes=world.min_nodes,
         max_nodes=world.nodes,
+        market=world.market,
+        flex_after_s=world.flex_after_s,
         on_demand_after_s=world.on_demand_after_s,
         work_s=world.work_s,
         speeds=world.speeds,

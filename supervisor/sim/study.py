@@ -5,7 +5,7 @@ from statistics import fmean
 
 from msgspec import Struct
 
-from supervisor.core.spec import Market
+from supervisor.core.spec import MARKETS, Market
 from supervisor.files.durations import format_duration
 from supervisor.files.errors import FileError
 from supervisor.sim.baselines import greedy, uniform_progress
@@ -34,6 +34,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     saving_fraction: float  # on the work that was done
     mean_duration_s: float
     mean_spot_work_s: float
+    mean_flex_work_s: float
     mean_on_demand_work_s: float
     mean_instances: float
 
@@ -80,6 +81,7 @@ def summarise(world: World, policy: str, runs: Sequence[Run]) -> Summary:
         saving_fraction=1 - mean_cost / worth if worth else 0.0,
         mean_duration_s=fmean(durations_s),
         mean_spot_work_s=fmean(_work_s(world, run, "spot") for run in runs) / world.nodes,
+        mean_flex_work_s=fmean(_work_s(world, run, "flex") for run in runs) / world.nodes,
         mean_on_demand_work_s=fmean(_work_s(world, run, "on-demand") for run in runs) / world.nodes,
         mean_instances=fmean(len(run.instances) for run in runs),
     )
@@ -88,7 +90,7 @@ def summarise(world: World, policy: str, runs: Sequence[Run]) -> Summary:
 def _share_done(world: World, run: Run) -> float:
     if not run.unfinished:
         return 1
-    done_s = _work_s(world, run, "spot") + _work_s(world, run, "on-demand")
+    done_s = sum(_work_s(world, run, market) for market in MARKETS)
     return done_s / world.nodes / world.work_s
 
 

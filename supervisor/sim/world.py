@@ -16,11 +16,17 @@ class Pool(Struct, frozen=True, kw_only=True):
 
     spot_price: float
     on_demand_price: float
+    flex_price: float | None = None
     accelerator: str = ""
     speed: float = 1  # the true one
 
     def price(self, market: Market) -> float:
-        return self.spot_price if market == "spot" else self.on_demand_price
+        prices = {
+            "spot": self.spot_price,
+            "flex": self.flex_price,
+            "on-demand": self.on_demand_price,
+        }
+        return math.inf if (price := prices[market]) is None else price
 
 
 class World(Struct, frozen=True, kw_only=True):
@@ -29,6 +35,8 @@ class World(Struct, frozen=True, kw_only=True):
     traces: list[Trace]
     work_s: float
     deadline_s: float | None  # from the job's start
+    market: Market = "spot"
+    flex_after_s: float | None = None
     on_demand_after_s: float | None = None
     budget: float | None = None
     max_hourly_cost: float | None = None
@@ -38,6 +46,9 @@ class World(Struct, frozen=True, kw_only=True):
     nodes: int = 1
     spot_price: float = 0.918
     on_demand_price: float = 3.06
+    flex_price: float | None = None  # None where it is not sold
+    flex_wait_s: float = 1800  # in its queue
+    flex_run_s: float = 7 * 86400  # at the longest
     pools: tuple[Pool, ...] = ()  # one for each trace, in place of those prices at speed 1
     advice_after_s: float | None = None  # every spot machine is advised to move at this age
     boot_s: float = 540
@@ -50,7 +61,15 @@ class World(Struct, frozen=True, kw_only=True):
     def pool(self, trace: int) -> Pool:
         if self.pools:
             return self.pools[trace]
-        return Pool(spot_price=self.spot_price, on_demand_price=self.on_demand_price)
+        return Pool(
+            spot_price=self.spot_price,
+            flex_price=self.flex_price,
+            on_demand_price=self.on_demand_price,
+        )
+
+    @property
+    def uses_flex(self) -> bool:
+        return self.market == "flex" or self.flex_after_s is not None
 
     @property
     def allowed_s(self) -> float:

@@ -8,6 +8,7 @@ from tests.agent.scripts import DEAF, start_trainer
 from tests.support.waiting import wait_for
 from workers.agent.attempt import SETTLE_S
 from workers.storage import protocol
+from workers.storage.protocol import RunEnd
 
 
 def test_a_trainer_that_exits_0_half_way_after_a_notice_resumes_from_its_save(rig):
@@ -59,6 +60,17 @@ def test_rebalance_advice_is_only_reported_and_a_drill_acts_as_a_notice(rig):
     report = machine.report()
     assert (report.notice.kind, report.notice.deadline) == ("eviction", dies_at)
     assert report.commit.name == "step-40"
+
+
+def test_the_agent_counts_down_to_the_end_of_its_run_with_no_further_order(rig):
+    machine = start_trainer(rig)
+    end = RunEnd(notice_at=time.time() + 1, at=time.time() + 100)
+    rig.order(run_ends={machine.instance: end, "another-1": RunEnd(notice_at=0, at=0)})
+    assert machine.wait_exit().kind == "interrupted"
+    notice = machine.report().notice
+    assert (notice.planned, notice.deadline) == (True, end.at)
+    assert notice.seen_at >= end.notice_at
+    assert machine.report().commit.name == "step-40"
 
 
 def test_a_noticed_instance_takes_up_no_attempt(rig):

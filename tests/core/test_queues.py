@@ -1,6 +1,7 @@
 """Requests that wait in a provider's queue, and pools that cost nothing."""
 
 import pytest
+from msgspec.structs import replace
 
 from supervisor.core import observations as seen
 from supervisor.core.jobs.cost import job_cost
@@ -173,6 +174,13 @@ def test_a_start_that_the_agent_reports_first_is_billed_from_when_the_cloud_says
     assert billing.spent(world.job, world.now) == 0
     world.tell(started)
     assert billing.spent(world.job, world.now) == pytest.approx(1)
+
+
+def test_a_clock_that_is_behind_the_providers_does_not_backdate_a_sighting():
+    world = Clusters([cluster(price=1)])
+    [request] = world.queued
+    world.tell(replace(world.still_queued(request), at=world.now + 5))
+    assert world.queued[0].queued_until == world.now + 5
 
 
 def test_a_request_that_expires_is_made_again_and_one_that_cannot_start_fails_the_job():

@@ -48,6 +48,16 @@ def test_the_flags_set_the_world(simulate):
     assert run["cost"] == pytest.approx(2 * (4 + 330 / HOUR))
 
 
+def test_flex_has_its_flags_its_column_and_its_lane(simulate, tmp_path):
+    (tmp_path / "job.yaml").write_text("run: train\npolicy: {work: 4h, market: flex}\n")
+    flags = "--eviction-rate 1 --starts 1 --flex-price 2 --flex-wait 1h --boot 5m --restore 1m"
+    [run] = json.loads(simulate(f"{flags} --json"))["runs"]
+    assert (run["finish_s"], run["cost"]) == (5.1 * HOUR, pytest.approx(2 * 4.1))
+    assert "ON FLEX" in simulate(f"{flags} --plot run.svg")
+    assert "work on flex" in (tmp_path / "run.svg").read_text()
+    assert "give at least 28m" in simulate(f"{flags} --flex-run 20m", code=2)
+
+
 def test_the_table_compares_every_policy(simulate):
     lines = simulate("--trace a.json --starts 2").splitlines()
     assert tuple(line.split()[0] for line in lines[1:5]) == POLICIES == tuple(study.POLICIES)

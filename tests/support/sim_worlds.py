@@ -108,7 +108,8 @@ def audit(world, run, launch_s=None):
     cost = 0
     for lease in run.instances:
         sold = world.pools[lease.trace] if world.pools else world
-        price = sold.spot_price if lease.market == "spot" else sold.on_demand_price
+        price = getattr(sold, f"{lease.market.replace('-', '_')}_price")
+        assert lease.market != "flex" or lease.ended_s - lease.launched_s <= world.flex_run_s + 1e-6
         cost += max(lease.ended_s - lease.launched_s, 60) / HOUR * price
         assert run.start_s <= lease.launched_s <= lease.ended_s
         for since, until in lease.work:

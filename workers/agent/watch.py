@@ -189,6 +189,11 @@ class Watch:
     def _poll_cloud(self) -> None:
         complaint = _Complaint("cannot ask the cloud for notices")
         while True:
+            end, now = self.control.run_ends.get(self._boot.instance), time.time()
+            if end and now >= end.notice_at:
+                self.hear_notice(
+                    Notice(kind="eviction", seen_at=now, deadline=end.at, planned=True)
+                )
             with complaint:
                 if notice := self._cloud.notice():
                     self.hear_notice(notice)

@@ -203,6 +203,13 @@ class Assignment(Struct, frozen=True, kw_only=True):
     rewind: Rewind | None = None
 
 
+class RunEnd(Struct, frozen=True, kw_only=True):
+    """Of a machine that is rented for a set time. Its cloud gives no notice, so its agent does."""
+
+    notice_at: float
+    at: float
+
+
 class Control(Record, frozen=True, kw_only=True):
     """What the controller wants of a job's instances."""
 
@@ -210,6 +217,7 @@ class Control(Record, frozen=True, kw_only=True):
     attempt: Assignment | None = None
     dismissed: tuple[str, ...] = ()  # these instances remove themselves
     drills: dict[str, float] = {}  # instance -> when it dies; acted on as a real notice is
+    run_ends: dict[str, RunEnd] = {}  # by instance
     visits: dict[str, float] = {}  # instance -> until when someone may want to come in
     rewind: Rewind | None = None  # known before the attempt is, for fetching ahead
     stop_by: float | None = None  # the budget runs out: be saved and gone by this time

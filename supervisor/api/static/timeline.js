@@ -11,6 +11,7 @@ const MARKS = { checkpoint: "checkpoint", notice: "notice", lost: "death" };
 const LEGEND = {
   overhead: "Booting, restoring or idle",
   spot: "Work on spot",
+  flex: "Work on flex",
   "on-demand": "Work on-demand",
   unsaved: "Not saved yet",
   saving: "Saving on request",
@@ -56,9 +57,14 @@ export function timeline(job, machines, events) {
   const label = `${plural(job.attempts.length, "attempt")}; the table below lists them`;
   return [
     h("div.timeline", { role: "img", "aria-label": label }, rows, axis(start, end)),
-    legend(LEGEND),
+    legend(legendFor(job.attempts)),
     attemptTable(job.attempts),
   ];
+}
+
+function legendFor(attempts) {
+  const { flex, ...usual } = LEGEND;
+  return attempts.some(({ market }) => market === "flex") ? LEGEND : usual;
 }
 
 function machineSpan(machine) {

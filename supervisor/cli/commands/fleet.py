@@ -49,15 +49,18 @@ def pools(context: click.Context, as_json: bool) -> None:
     elif not found:
         output.show("No pools yet. `supervisorctl submit --dry-run` shows those that fit a job.")
     else:
-        columns = ["POOL", ">SPOT/H", ">ON-DEMAND/H", ">IN USE", ">EVICTIONS", "NOTE"]
-        output.table(columns, map(_pool, found))
+        has_flex = any(pool.flex_price is not None for pool in found)
+        prices = [">SPOT/H", *[">FLEX/H"] * has_flex, ">ON-DEMAND/H"]
+        columns = ["POOL", *prices, ">IN USE", ">EVICTIONS", "NOTE"]
+        output.table(columns, (_pool(pool, has_flex) for pool in found))
 
 
-def _pool(pool: Pool) -> list[Cell]:
+def _pool(pool: Pool, has_flex: bool) -> list[Cell]:
     rate, capacity = pool.evictions_per_hour, pool.capacity
     return [
         pool.pool,
         wording.dollars(pool.spot_price),
+        *[wording.dollars(pool.flex_price)] * has_flex,
         wording.dollars(pool.on_demand_price),
         str(pool.instances) + ("" if capacity is None else f" of {capacity}"),
         str(pool.evictions) + ("" if rate is None else f" ({rate:,.2f}/h)"),

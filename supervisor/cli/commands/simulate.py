@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 POLICIES = ("default", "greedy", "uniform-progress", "omniscient")
 MAX_CHECKPOINTS = 100_000
 DRAWN_ROOM = 10  # times a run without evictions: what a drawn trace leaves for each run
-POOL_TERMS = ("spot_price", "on_demand_price", "accelerator", "speed")
+POOL_TERMS = ("spot_price", "flex_price", "on_demand_price", "accelerator", "speed")
+FLEX_SHARE = 0.55  # of the on-demand price, as for an A100 on Google Cloud
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -67,6 +68,7 @@ def _duration(flag: str, default: str, text: str) -> Decorator:
 )
 @click.option("--starts", type=click.IntRange(1, 10_000), default=20, help="Runs. Default: 20.")
 @_number("--spot-price", "Dollars an hour for a node. Default: 0.918, or the pool's.", 0, 1e6)
+@_number("--flex-price", "Default: the pool's, or 55% of on-demand.", 0, 1e6)
 @_number("--on-demand-price", "Default: 3.06, or the pool's.", 1e-6, 1e6)
 @click.option(
     "--accelerator",
@@ -83,6 +85,8 @@ def _duration(flag: str, default: str, text: str) -> Decorator:
 @_duration("--save", "1m", "A save on request, during which work pauses.")
 @_duration("--checkpoint-every", "18m", "Of work, in the background. 0 loses none.")
 @_duration("--notice", "2m", "Before an eviction.")
+@_duration("--flex-wait", "30m", "How long a flex request is queued.")
+@_duration("--flex-run", "7d", "The longest that a flex machine runs.")
 @_duration("--changeover", "18m", "What the baselines pay at every launch.")
 @_duration("--duration", "24h", "Of each run of a service.")
 @click.option(
@@ -130,8 +134,8 @@ def simulate(
         raise BadInput("give one of --trace FILE, --eviction-rate N and --history POOL")
     pool = None if history is None else _pool(history)
     given = {name: terms.pop(name) for name in POOL_TERMS}
-    for price in ("spot_price", "on_demand_price"):
-        if not given[price] and pool and pool[price]:
+    for price in ("spot_price", "flex_price", "on_demand_price"):
+        if not given[price] and pool and pool.get(price):
             given[price] = (pool[price],)
     world = _with_pools(_world(file, job, terms), given, len(paths) or 1)
     policies = _policies(world, tuple(dict.fromkeys(policies)), as_json)
@@ -177,11 +181,13 @@ def _world(file: Path, job: "JobFile", terms: dict[str, Any]) -> "World":
         output.note("The job asks for on-demand machines; this is what it would cost on spot.")
     if policy.start_window:
         output.note("policy.start_window is not used; every run starts at once.")
-    fallback = policy.on_demand_after
+    fallback, flex_after = policy.on_demand_after, policy.flex_after
     return World(
         traces=[],
         work_s=policy.work.total_seconds(),
         deadline_s=None if deadline is None else deadline.total_seconds(),
+        market="flex" if policy.market == "flex" else "spot",
+        flex_after_s=None if flex_after is None else flex_after.total_seconds(),
         on_demand_after_s=None if fallback is None else fallback.total_seconds(),
         # A group's budget is for all its members, and a run is one of them.
         budget=policy.budget and policy.budget / job.member_count(),
@@ -195,8 +201,6 @@ def _world(file: Path, job: "JobFile", terms: dict[str, Any]) -> "World":
 
 def _with_pools(world: "World", given: dict[str, tuple[Any, ...]], traces: int) -> "World":
     from msgspec.structs import replace
-
-    from supervisor.sim.world import Pool
 
     for name, values in given.items():
         if len(values) not in (0, 1, traces):
@@ -217,11 +221,15 @@ def _with_pools(world: "World", given: dict[str, tuple[Any, ...]], traces: int) 
             hardware = "" if stated == 1 else f"speed-{stated!r}:1"
         speeds |= {hardware: stated} if hardware else {}
         terms = {"speed": stated, **terms, "accelerator": hardware}
-        pools.append(replace(world.pool(index), **terms))
-    first = pools[0]
-    world = replace(world, spot_price=first.spot_price, on_demand_price=first.on_demand_price)
-    plain = Pool(spot_price=first.spot_price, on_demand_price=first.on_demand_price)
-    if set(pools) == {plain}:
+        pool = replace(world.pool(index), **terms)
+        usual = FLEX_SHARE * pool.on_demand_price
+        flex_price = terms.get("flex_price", usual) if world.uses_flex else None
+        pools.append(replace(pool, flex_price=flex_price))
+    if given["flex_price"] and not world.uses_flex:
+        output.note("--flex-price is not used; set policy.market: flex, or policy.flex_after.")
+    prices = {name: getattr(pools[0], name) for name in POOL_TERMS if name.endswith("_price")}
+    world = replace(world, **prices)
+    if set(pools) == {world.pool(0)}:
         return replace(world, speeds={})
     return replace(world, speeds=speeds, pools=tuple(pools))
 
@@ -260,12 +268,17 @@ def _check_fits(world: "World", policies: tuple[str, ...]) -> None:
     from supervisor.sim.trainer import LOSSLESS_REPORT_S
 
     spec, pools = spec_of(world, 0), world.pools or [world.pool(0)]
-    may_fall_back = world.deadline_s is not None or world.on_demand_after_s is not None
-    prices = [min(p.spot_price, p.on_demand_price if may_fall_back else math.inf) for p in pools]
+    prices = [pool.price(market) for pool in pools for market in spec.markets]
     if "default" in policies and affordable_nodes(spec, min(prices)) < world.min_nodes:
         raise BadInput(
             f"no trace fits the job: the cheapest costs ${min(prices) * world.min_nodes:.2f} "
-            "an hour; raise resources.max_hourly_cost, or lower --spot-price"
+            f"an hour; raise resources.max_hourly_cost, or lower --{world.market}-price"
+        )
+    least_run_s = max(4 * (world.boot_s + world.restore_s + world.save_s), 600)
+    if world.uses_flex and world.flex_run_s < least_run_s:
+        raise BadInput(
+            "--flex-run leaves too little time for work beside --boot, --restore and --save; "
+            f"give at least {math.ceil(least_run_s / 60)}m"
         )
     launch_s = world.boot_s + world.restore_s if "default" in policies else 0
     error, warnings = deadline.check(spec, 0, launch_s, max(pool.speed for pool in pools))
@@ -317,7 +330,8 @@ def _run(world: "World", policies: tuple[str, ...], starts_s: list[float]) -> di
 
 
 def _compare(world: "World", summaries: list["Summary"]) -> None:
-    columns = ["POLICY", ">MEAN COST", ">HIGHEST", ">SAVING", ">WORK ON SPOT", ">TAKES", ">LATE"]
+    work = [">WORK ON SPOT", ">ON FLEX"] if world.uses_flex else [">WORK ON SPOT"]
+    columns = ["POLICY", ">MEAN COST", ">HIGHEST", ">SAVING", *work, ">TAKES", ">LATE"]
     rows = [
         [
             summary.policy,
@@ -325,6 +339,7 @@ def _compare(world: "World", summaries: list["Summary"]) -> None:
             f"${summary.max_cost:,.2f}",
             f"{summary.saving_fraction:.0%}",
             f"{summary.mean_spot_work_s / 3600:.1f} h",
+            *([f"{summary.mean_flex_work_s / 3600:.1f} h"] if world.uses_flex else []),
             f"{summary.mean_duration_s / 3600:.1f} h",
             "-" if world.deadline_s is None else f"{summary.missed_deadlines} of {summary.runs}",
         ]
@@ -339,5 +354,7 @@ def _compare(world: "World", summaries: list["Summary"]) -> None:
     limited = (world.budget, world.max_hourly_cost, world.on_demand_after_s) != (None, None, None)
     if limited and any(summary.policy != "default" for summary in summaries):
         notes.append("The baselines ignore budget, max_hourly_cost and on_demand_after.")
+    if world.uses_flex and any(summary.policy != "default" for summary in summaries):
+        notes.append("The baselines use only spot and on-demand.")
     baseline = f"Savings are against ${summaries[0].on_demand_cost:,.2f}: the work on on-demand."
     output.show(output.Table(columns, rows), "", *notes, baseline)

@@ -151,8 +151,7 @@ def _note_drought(step: Step, choices: list[Choice]) -> None:
         return
     if job.drought.refused_since is None:
         job.drought.refused_since = step.now
-        if job.spec.market == "spot":
-            step.wake_at(market.fallback_at(step))
+        step.wake_at(market.next_market_at(step, job.spec.market))
     if not choices:
         step.wake_at(step.now + step.view.timing.retry_max_s)
     for choice in choices:
@@ -192,7 +191,7 @@ def _gang_cooldown_s(step: Step, cohort: Cohort) -> float:
     """Each look at a pool with only part of a gang is billed, but a deadline cannot wait long."""
     retry_s = step.view.timing.retry_max_s
     patience_s = min(cohort[0].offer.queue_patience_s, step.view.timing.gang_wait_s)
-    look_s = retry_s + (patience_s if cohort[0].price else 0)
+    look_s = retry_s + (patience_s if cohort[0].price and cohort[0].queued_at else 0)
     cooldown_s = GANG_COOLDOWN_TRIES * look_s if _only_samples_pool(step) else 0
     if not step.job.attempt and (plan := deadline.plan(step)):
         cooldown_s = min(cooldown_s, plan.last_call - step.now)

@@ -9,6 +9,10 @@ need, and the last of it is kept for one restart on on-demand with all unsaved w
     until `last_call`    take on-demand for good, but keep a spot machine that works
     until `too_late`     leave even that, as one more eviction would make the job late
 
+Flex, where the job may use it, is waited for as spot is: nobody knows when a request will start.
+Once it has, it is not evicted, so the job keeps it past `last_call`. The end of its run is one more
+restart, which a launch before `spot_until` has left room for.
+
 Each of these moments moves later whenever a checkpoint is committed. The work that is left counts
 at the speed of the on-demand machine that the job would fall back to, whatever it runs on now.
 """
@@ -89,7 +93,7 @@ def _fallback_speed(step: Step, allowed_s: float) -> float:
     assured = {name: speed.assured(job, name) for name in hardware}
     if len(set(assured.values())) <= 1:
         return min(assured.values(), default=1)
-    choices = placement.ranked(step, "on-demand") or placement.ranked(step, "spot")
+    choices = placement.ranked(step, "on-demand") or placement.ranked(step, job.spec.market)
     needed = (speed.whole_work_s(job) or 0) / max(allowed_s, 1)
 
     def speed_of_best(among: list[Choice]) -> float:

@@ -101,10 +101,10 @@ def _drought(step: Step, since: float) -> str:
 
 def _fallback(step: Step) -> list[str]:
     since = drought.since(step.job)
-    if since is None or step.job.spec.market != "spot":
+    if since is None or step.job.spec.market == "on-demand":
         return []
-    fallback_at = market.fallback_at(step)
-    return [f"on-demand from {_clock(max(fallback_at, since))}"] if fallback_at < math.inf else []
+    moments = {"flex": market.flex_at(step), "on-demand": market.fallback_at(step)}
+    return [f"{to} from {_clock(max(at, since))}" for to, at in moments.items() if at < math.inf]
 
 
 def _clock(moment: float) -> str:

@@ -42,6 +42,7 @@ from supervisor.core.machines import (
     launches,
     prices,
     probes,
+    runs,
     startup,
 )
 from supervisor.core.machines.pools import UNKNOWN, PoolEvent, View, learn
@@ -206,6 +207,7 @@ def _settle(step: Step) -> None:
     """Draw the consequences of what has happened to machines, for the attempt on them."""
     job = step.job
     startup.check_deadlines(step)
+    runs.give_notice(step)
     endings.check_notices(step)
     if job.attempt:
         attempts.advance(step, job.attempt)
@@ -319,6 +321,7 @@ def _write_orders(step: Step) -> None:
         dismissed=tuple(i.id for i in job.instances if i.released and not i.drill),
         drills=tuple((i.id, i.dies_at) for i in job.instances if i.drill and i.dies_at is not None),
         visits=tuple((i.id, i.visited_until) for i in job.instances if i.visited_until),
+        run_ends=runs.ends(step),
         rewind=job.rewind,
         stop_by=stop_by,
     )

@@ -16,7 +16,6 @@ from supervisor.core.machines import (
 )
 from supervisor.core.machines.estimates import Times
 from supervisor.core.machines.placement import Choice
-from supervisor.core.machines.pools import PoolOffer
 from supervisor.core.state import Attempt, Instance
 from supervisor.core.step import Step
 
@@ -65,10 +64,10 @@ def wanted(
     move = _to_faster(step, plan, attempt, members, spares)
     if move or job.spec.market == "on-demand":
         return move
-    spot = placement.ranked(step, "spot")
-    if plan and not spares and (why := _reason_to_wait(step, plan, attempt, members, spot)):
+    cheap = [choice for choice in market.discounted(step) if choice.market != attempt.market]
+    if plan and not spares and (why := _reason_to_wait(step, plan, attempt, members, cheap)):
         return Move(why, [], pause=True)
-    return _back_to_spot(step, plan, attempt, members, spares, spot)
+    return _to_cheaper_market(step, plan, attempt, members, spares, cheap)
 
 
 def _to_new_version(step: Step, attempt: Attempt, spares: list[Instance]) -> Move:
@@ -80,8 +79,8 @@ def _to_new_version(step: Step, attempt: Attempt, spares: list[Instance]) -> Mov
     expected = on_request or (job.measures.checkpoint_gap_s and not step.reached(stalls_at))
     if expected and (spares or _launch_now_or_wake(step, estimates.times(step), job.stay_until)):
         choices = market.choices_when_idle(step)
-        if attempt.market != job.spec.market and market.permits_on_demand(job):
-            choices += placement.ranked(step, "on-demand")
+        if attempt.market in job.spec.markets[1:]:
+            choices += placement.ranked(step, attempt.market)
         choices = budget.narrow(step, choices)
     coming = bool(choices) and (bool(spares) or any(step.reached(c.free_at) for c in choices))
     return Move(f"version {job.version} is waiting", choices, pause=not (on_request and coming))
@@ -146,8 +145,8 @@ def _to_faster(
     if not placement.lateness_s(step, attempt.hardware, since - plan.times.restart_s):
         return None
     choices = []
-    if attempt.market == "spot" and since < plan.spot_until:
-        choices += placement.ranked(step, "spot")
+    if attempt.market != "on-demand" and since < plan.spot_until:
+        choices += placement.ranked(step, attempt.market)
     if attempt.market == "on-demand" or since >= plan.wait_until:
         choices += market.for_deadline(step, plan)
     here = placement.held(step, members[0])
@@ -262,13 +261,13 @@ def _least_stay_s(step: Step, times: Times) -> float:
     return min(stay_s, LONGEST_STAY_S)
 
 
-def _back_to_spot(
+def _to_cheaper_market(
     step: Step,
     plan: Plan | None,
     attempt: Attempt,
     members: list[Instance],
     spares: list[Instance],
-    spot: list[Choice],
+    cheap: list[Choice],
 ) -> Move | None:
     if plan and not _has_slack_to_move(plan, attempt):
         return None
@@ -276,13 +275,15 @@ def _back_to_spot(
     left_s, since = work.left_after_checkpoint_s(step.job), _working_since(attempt, times)
     choices = [
         choice
-        for choice in spot
+        for choice in cheap
         if choice.work_price < CHEAPER * here.work_price
         and _repays(here, choice, times, left_s)
         and not (plan and market.is_too_slow(step, plan, choice, since))
     ]
     not_before = attempt.assigned_at + step.view.timing.return_after_s
-    return _once_proven(step, "spot is back", choices, spares, not_before)
+    on_flex = any(spare.market == "flex" and spare.exists for spare in spares)
+    why = "its flex request has started" if on_flex else "spot is back"
+    return _once_proven(step, why, choices, spares, not_before)
 
 
 def _has_slack_to_move(plan: Plan, attempt: Attempt) -> bool:
@@ -301,10 +302,10 @@ def _once_proven(
     short_s = max(times.boot_s + times.handover_s, 2 * step.view.timing.return_after_s)
     rested = []
     for choice in choices:
-        if (evicted_at := _flapped_at(step, choice.offer, short_s)) is not None:
+        if (evicted_at := _flapped_at(step, choice, short_s)) is not None:
             choice = market.not_before(choice, evicted_at + short_s)
             for spare in spares:
-                if spare.offer.pool == choice.offer.pool:
+                if spare.place == (choice.offer.pool, choice.market):
                     probation_s = min(short_s, times.boot_s + LONGEST_PROBATION_S)
                     not_before = max(not_before, spare.requested_at + probation_s)
         rested.append(choice)
@@ -330,8 +331,8 @@ def _repays(
     return moved_s * (here.running_price - there.running_price) > times_over * cost
 
 
-def _flapped_at(step: Step, offer: PoolOffer, short_s: float) -> float | None:
-    stats = step.stats(offer, "spot")
+def _flapped_at(step: Step, choice: Choice, short_s: float) -> float | None:
+    stats = step.stats(choice.offer, choice.market)
     recent = stats.lifetimes_s[-FLAPS * step.job.spec.max_nodes :]
     return stats.evicted_at if len(recent) >= FLAPS and max(recent) < short_s else None
 
@@ -364,6 +365,8 @@ def _reason_to_wait(
 ) -> str | None:
     """Why a job on on-demand for its deadline alone should stop, with no spot in hand."""
     job, here = step.job, placement.held(step, members[0])
+    if here.market != "on-demand":
+        return None
     # Of the work that this machine does in an hour.
     price = here.speed * min((choice.work_price for choice in spot), default=math.inf)
     if job.spec.on_demand_after_s is not None or price >= CHEAPER * here.price:
@@ -374,15 +377,14 @@ def _reason_to_wait(
     if money < hourly * plan.left_s * plan.speed / here.speed / 3600:
         kept_back = prices.price_of_work(step, spot, (plan.left_s + plan.reserve_s) * plan.speed)
         if money - kept_back < hourly * plan.worthwhile_s / 3600 / 2 * eagerness:
-            return "the rest of the budget is needed to finish on spot"
+            return f"the rest of the budget is needed to finish on {job.spec.market}"
     # Waiting costs another restart, and gains only if spot turns up meanwhile.
     cost = here.price * (plan.times.restart_s + plan.times.save_s)
     gain = (
         (here.price - price) * _spot_share(step, plan) * min(plan.wait_until - since, plan.left_s)
     )
-    return (
-        "the deadline has room to wait for spot" if gain * eagerness > PAUSE_PAYS * cost else None
-    )
+    pays = gain * eagerness > PAUSE_PAYS * cost
+    return f"the deadline has room to wait for {job.spec.market}" if pays else None
 
 
 def _spot_share(step: Step, plan: Plan) -> float:
@@ -391,7 +393,7 @@ def _spot_share(step: Step, plan: Plan) -> float:
     on_spot_s, until = 0.0, job.submitted_at
     for attempt in job.attempts:
         if attempt.running_at is not None and attempt.kept_until is not None:
-            on_spot_s += (attempt.market == "spot") * (attempt.kept_until - attempt.running_at)
+            on_spot_s += (attempt.market != "on-demand") * (attempt.kept_until - attempt.running_at)
             until = attempt.kept_until
     guess_s = (job.spec.work_s or 0) / 4
     return (on_spot_s + guess_s / 2) / (until - job.submitted_at + guess_s)
@@ -408,8 +410,9 @@ def reason_to_give_up(step: Step, cohort: list[Instance]) -> str | None:
         last = job.past_attempts[-1] if job.past_attempts else None
         if not (last and last.end == "moved" and cohort[0].id in last.members):
             return None
-        spot = placement.ranked(step, "spot")
-        return _reason_to_wait(step, plan, last, cohort, spot, eagerness=2)
+        return _reason_to_wait(step, plan, last, cohort, market.discounted(step), eagerness=2)
+    if cohort[0].market == "flex" and sum(i.exists for i in cohort) >= job.spec.min_nodes:
+        return None  # it is as safe as on-demand, and further along
     step.wake_at(plan.last_call, plan.too_late)
     if step.reached(plan.last_call) and not step.reached(plan.too_late):
         rescue = market.for_deadline(step, plan)
@@ -421,7 +424,7 @@ def reason_to_give_up(step: Step, cohort: list[Instance]) -> str | None:
 def rivals(step: Step, cohort: list[Instance]) -> list[Choice]:
     """Spot pools to take instead of on-demand machines that are under half-way through booting."""
     job, here = step.job, cohort[0]
-    if here.market == "spot" or job.spec.market != "spot" or drought.is_churning(job):
+    if here.market != "on-demand" or job.spec.market != "spot" or drought.is_churning(job):
         return []
     plan = deadline.plan(step)
     if plan is None:

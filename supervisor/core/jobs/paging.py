@@ -106,7 +106,7 @@ def _while_active(step: Step) -> Iterator[Finding]:
 def _lacks_capacity(step: Step) -> bool:
     job = step.job
     since = drought.since(job)
-    if since is None or job.is_held or (job.attempt and job.attempt.market == "on-demand"):
+    if since is None or job.is_held or (job.attempt and job.attempt.market != "spot"):
         return False
     step.wake_at(page_at := since + job.spec.page_after_s)
     if drought.is_churning(job):

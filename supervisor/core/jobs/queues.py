@@ -53,8 +53,8 @@ def _patience_ends_at(step: Step, instance: Instance) -> float:
         # Each node that starts gives its gang more time, but it is billed meanwhile.
         patience_s = min(max(patience_s, 2 * timing.retry_max_s), timing.gang_wait_s)
     needed_at = plan.spot_until if (plan := deadline.plan(step)) else math.inf
-    if instance.market == "spot" and step.job.drought.refused_since is not None:
-        needed_at = min(needed_at, market.fallback_at(step))
+    if step.job.drought.refused_since is not None:
+        needed_at = min(needed_at, market.next_market_at(step, instance.market))
     return min(since + patience_s, max(needed_at, since + FIRST_LOOK_S))
 
 

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from supervisor.core.instance_states import STATES
-from supervisor.core.machines import drought, endings, probes
+from supervisor.core.machines import drought, endings, probes, runs
 from supervisor.core.machines.pools import (
     SCOPES,
     UNKNOWN,
@@ -40,6 +40,7 @@ def request(step: Step, offer: PoolOffer, market: Market, count: int) -> None:
             market=market,
             version=job.version,
             requested_at=step.now,
+            run_s=runs.length_s(step, offer, market),
         )
         job.instances.append(instance)
         # A drought would otherwise fill the history with one request, over and over.
@@ -91,12 +92,13 @@ def on_launched(step: Step, seen: Launched) -> None:
         _confirm(step, instance, seen.at)
         if instance.queued_until is not None and instance.repriced_at is None:
             _date_start(step, instance, seen.at)  # in place of what was presumed
-        instance.queued_until = None
+        instance.queued_until, instance.ends_at = None, seen.ends_at or instance.ends_at
 
 
 def _on_queued(step: Step, instance: Instance, seen: Queued) -> None:
     """The pool does not cool down for other jobs: each of them wants its own place in the queue."""
-    job, at = step.job, min(seen.at, step.now)
+    # Even if it is ahead of our clock: a listing's later time is what shows that it has started.
+    job, at = step.job, seen.at
     if instance.apply("queue"):
         instance.failed_calls, instance.failing_since, instance.error = 0, None, ""
         why = f": {seen.reason}" if seen.reason else ""

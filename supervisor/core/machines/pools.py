@@ -61,6 +61,8 @@ class PoolOffer(Struct, frozen=True, kw_only=True, omit_defaults=True):
     instance_type: str
     spot_price: float | None = None
     on_demand_price: float | None = None
+    flex_price: float | None = None
+    longest_run_s: float = 0  # of a flex machine
     priced_at: float = 0
     notice_s: float = 0
     boot_s: float = 0  # typical of its provider, from launch to ready; a job measures its own
@@ -77,7 +79,9 @@ class PoolOffer(Struct, frozen=True, kw_only=True, omit_defaults=True):
     has_launch_tokens: bool = True  # or a launch is sent at most once
 
     def price(self, market: Market) -> float | None:
-        return self.spot_price if market == "spot" else self.on_demand_price
+        if market == "spot":
+            return self.spot_price
+        return self.flex_price if market == "flex" else self.on_demand_price
 
     @property
     def hardware(self) -> str:

@@ -27,8 +27,8 @@ ROUNDS = 100  # numbers in a block for each pool
 def suits(step: Step, offer: PoolOffer, market: Market) -> bool:
     """Whether the pool has refused this job already, and has launched nothing since."""
     job = step.job
-    # A lost probe is found by sending it again.
-    if not offer.has_launch_tokens:
+    # A lost probe is found by sending it again, and no record would hold the length of its run.
+    if not offer.has_launch_tokens or market not in _MARKETS:
         return False
     # Blocks use numbers up quickly, and ordinary launches must never run out of them.
     if job.launch_count > MAX_INSTANCE_NUMBER / 2:

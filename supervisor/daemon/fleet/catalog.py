@@ -12,6 +12,7 @@ import structlog
 from providers import base
 from supervisor.core.machines.pools import PoolOffer
 from supervisor.core.observations import Launched, Queued
+from supervisor.core.spec import MARKETS
 from supervisor.daemon.batches import Mapper
 from supervisor.daemon.fleet.bucket_access import BucketAccess
 from supervisor.daemon.fleet.clouds import Clouds
@@ -87,6 +88,7 @@ def sighting(machine: base.Machine, offer: PoolOffer, asked_at: float) -> Launch
         market=machine.market,
         at=machine.launched_at,
         cloud_id=machine.cloud_id,
+        ends_at=machine.ends_at,
     )
     if machine.state != "queued":
         return seen
@@ -279,6 +281,8 @@ class Catalog:
             pool=pool,
             spot_price=offer.spot_price,
             on_demand_price=offer.on_demand_price,
+            flex_price=offer.flex_price,
+            longest_run_s=offer.longest_run_s,
             priced_at=offer.priced_at,
             notice_s=offer.notice_s,
             boot_s=offer.boot_s,
@@ -305,7 +309,7 @@ def _filled_in(
         old = known.get(offer.pool, offer)
         kept = {
             name: getattr(old, name)
-            for name in ("spot_price", "on_demand_price")
+            for name in ("spot_price", "flex_price", "on_demand_price")
             if getattr(offer, name) is None and getattr(old, name) is not None
         }
         dated = {"priced_at": old.priced_at} if kept else {}
@@ -320,5 +324,5 @@ def _key(query: Query) -> str:
     return f"{OFFERS_PREFIX}{hashlib.sha256(named).hexdigest()[:32]}.json"
 
 
-def _prices(quote: Quote) -> list[tuple[str, float | None, float | None]]:
-    return [(offer.pool, offer.spot_price, offer.on_demand_price) for offer in quote.offers]
+def _prices(quote: Quote) -> list[tuple[str, list[float | None]]]:
+    return [(offer.pool, [offer.price(market) for market in MARKETS]) for offer in quote.offers]

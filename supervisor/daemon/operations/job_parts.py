@@ -58,6 +58,7 @@ def spec_of(file: JobFile, now: float) -> Spec:
         max_nodes=file.num_nodes.max,
         market=policy.market,
         page_after_s=policy.page_after.total_seconds(),
+        flex_after_s=_seconds(policy.flex_after),
         on_demand_after_s=_seconds(policy.on_demand_after),
         work_s=_seconds(policy.work),
         speeds=file.resources.speeds(),

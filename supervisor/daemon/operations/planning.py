@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from providers import base
 from supervisor.core import work
-from supervisor.core.jobs import deadline, market, room
+from supervisor.core.jobs import deadline, room
 from supervisor.core.limits import Limits, Room
-from supervisor.core.machines import placement
+from supervisor.core.machines import placement, runs
 from supervisor.core.machines.pools import View
 from supervisor.core.spec import Timeouts
 from supervisor.core.state import Job, instance_id
@@ -48,6 +48,7 @@ class Plan(NamedTuple):
     choices: list[placement.Choice]  # best first
     left_out: dict[str, str]
     warnings: list[str]
+    run_s: float | None = None  # that the best would be asked for, if it is flex
 
 
 def plan(fleet: Fleet, file: JobFile, so_far: Job | None = None) -> Plan:
@@ -71,12 +72,16 @@ def plan(fleet: Fleet, file: JobFile, so_far: Job | None = None) -> Plan:
         raise RequestError(
             f"the job can never run: {objection}; ask for less, or have an admin raise the limit"
         )
-    choices = placement.ranked(step, spec.market)
-    if spec.market == "spot" and (file.service or market.permits_on_demand(step.job)):
-        choices = choices + placement.ranked(step, "on-demand")
+    markets = spec.markets
+    if file.service and "on-demand" not in markets:
+        markets.append("on-demand")
+    choices = [choice for each in markets for choice in placement.ranked(step, each)]
     notes = [f"{place} is left out: {why}" for place, why in left_out.items()]
-    if market.permits_on_demand(step.job) and (objection := room.objection(step, "on-demand")):
-        notes.append(f"it cannot fall back to on-demand: {objection}")
+    for fallback in spec.markets[1:]:
+        if objection := room.objection(step, fallback):
+            notes.append(f"it cannot fall back to {fallback}: {objection}")
+    if choices and "flex" in spec.markets and all(choice.market != "flex" for choice in choices):
+        notes.append("it cannot use flex: no pool that fits it sells that at a price it may pay")
     if not choices:
         prices = [price for offer in offers if (price := offer.price(spec.market)) is not None]
         why = f"none sells {spec.market} machines with these resources; loosen `resources`"
@@ -93,7 +98,9 @@ def plan(fleet: Fleet, file: JobFile, so_far: Job | None = None) -> Plan:
     job = replace(so_far, spec=spec) if so_far else step.job
     warnings = _demand_time(job, now, boot_s, top_speed)
     warnings += fleet.catalog.reservation_warnings(profile) + _registry_warnings(file, choices)
-    return Plan(choices, left_out, notes + warnings + _network_warnings(fleet, profile, choices))
+    warnings += _network_warnings(fleet, profile, choices)
+    run_s = runs.length_s(step, choices[0].offer, choices[0].market)
+    return Plan(choices, left_out, notes + warnings, run_s)
 
 
 def check_deadline(fleet: Fleet, job: Job, profile: Profile) -> list[str]:
@@ -179,8 +186,10 @@ def _network_warnings(fleet: Fleet, profile: Profile, choices: list[placement.Ch
     return warnings
 
 
-def first_request(fleet: Fleet, file: JobFile, choice: placement.Choice) -> base.Request:
+def first_request(
+    fleet: Fleet, file: JobFile, choice: placement.Choice, run_s: float | None = None
+) -> base.Request:
     job, offer = f"j{token_hex(6)}", choice.offer
     provider = fleet.clouds.take_turn(offer.provider, offer.region)
-    instance = instance_id(job, 1)
-    return fleet.builder.plan(provider, job, instance, offer, choice.market, profile_of(file))
+    instance, profile = instance_id(job, 1), profile_of(file)
+    return fleet.builder.plan(provider, job, instance, offer, choice.market, profile, run_s=run_s)

@@ -101,6 +101,7 @@ class RequestBuilder:
         market: Market,
         profile: Profile,
         version: int = 1,
+        run_s: float | None = None,
     ) -> base.Request:
         if profile.key_check not in (None, key_check(self.job_key(job))):
             raise base.Misconfigured(
@@ -143,7 +144,7 @@ class RequestBuilder:
         script = boot.boot_script(
             boot_data, self.bundle_sha256, base.KEY_PLACEHOLDER, index, guest.scratch
         )
-        return provider.plan(replace(order, boot_script=script))
+        return provider.plan(replace(order, boot_script=script, run_s=run_s))
 
     def filled_in(
         self,

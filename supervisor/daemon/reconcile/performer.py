@@ -88,6 +88,10 @@ class Performer:
             attempt=assignment if orders.attempt else None,
             dismissed=orders.dismissed,
             drills=dict(orders.drills),
+            run_ends={
+                end.instance: protocol.RunEnd(notice_at=end.notice_at, at=end.at)
+                for end in orders.run_ends
+            },
             rewind=rewind,
             visits=dict(orders.visits),
             stop_by=orders.stop_by,
@@ -128,6 +132,7 @@ class Performer:
                     instance.market,
                     replace(profile, image_id=image_id),
                     instance.version,
+                    instance.run_s,
                 )
                 stored = protocol.encode(StoredLaunch(request=request))
                 if store_first and not self._bucket.create(key, stored):

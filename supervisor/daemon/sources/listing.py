@@ -119,9 +119,10 @@ class ListingSource:
             return  # a machine shows while its launch is under way, and that may yet be refused
         is_undated = instance.launched_at is None or instance.queued_until is not None
         has_started = machine.state == "alive" or machine.launched_at > (instance.queued_until or 0)
+        has_new_end = machine.state == "alive" and machine.ends_at not in (None, instance.ends_at)
         if machine.state == "queued":
             yield from self._compare_queued(job, instance, machine, began)
-        elif is_undated and has_started:
+        elif (is_undated and has_started) or has_new_end:
             yield _sighted(machine, began)
         yield from self._ending(instance, machine, began)
 

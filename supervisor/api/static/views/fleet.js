@@ -38,7 +38,8 @@ export function fleetView(_, refresh) {
 
 function figures({ jobs, machines, hourly_cost, total }) {
   const running = jobs.running ?? 0;
-  const [spot, onDemand] = [machines.spot ?? 0, machines["on-demand"] ?? 0];
+  const markets = machines.flex ? ["spot", "flex", "on-demand"] : ["spot", "on-demand"];
+  const byMarket = markets.map((market) => `${count(machines[market] ?? 0)} ${market}`);
   const ran = total.useful_s + total.lost_s;
   const compared = `${money(total.cost)} spent, ${money(total.on_demand_cost)} if on-demand`;
   const share = total.saving_fraction > 0 && h("small", percent(total.saving_fraction));
@@ -48,7 +49,7 @@ function figures({ jobs, machines, hourly_cost, total }) {
   return h(
     "dl.stats",
     stat("Money saved", [money(total.saving), share], compared, total.saving > 0 && "good"),
-    stat("Billing now", hourly(hourly_cost), `${count(spot)} spot, ${count(onDemand)} on-demand`),
+    stat("Billing now", hourly(hourly_cost), byMarket.join(", ")),
     stat(
       "Jobs running",
       count(running),

@@ -73,10 +73,15 @@ function launches(pool) {
   ];
 }
 
+function onDemand({ on_demand_price, flex_price }) {
+  const flex = flex_price !== null && h("span.sub", `flex ${hourly(flex_price)}`);
+  return [hourly(on_demand_price), flex];
+}
+
 const COLUMNS = [
   ["Pool", name, "wide"],
   ["Spot", (pool) => hourly(pool.spot_price), "number"],
-  ["On-demand", (pool) => hourly(pool.on_demand_price), "number"],
+  ["On-demand", onDemand, "number"],
   ["Discount", discount],
   ["Evictions", evictions, "number"],
   ["Machines", machines, "number"],
