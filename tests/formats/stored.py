@@ -115,7 +115,7 @@ def _retire_a_job(deployment):
 
 
 def _leave_work_under_way(deployment):
-    """A job on a machine, a sweep with grants and a budget, and a cancelled array."""
+    """A job on a machine, a sweep with a budget, a service, and a cancelled array."""
     running = deployment.submit(name="running", run=SAVE_A_TREE, **PARKED)
     deployment.wait_checkpoint(running)
     sweep = deployment.submit(
@@ -126,7 +126,16 @@ def _leave_work_under_way(deployment):
         **PARKED | {"policy": PARKED["policy"] | {"budget": 5}},
     )
     revoked = deployment.submit(name="revoked", run=WRITE_INDEX, array=2, **PARKED)
-    for group in (sweep, revoked):
+    service = deployment.submit(
+        {"TOKEN": SECRET},
+        name="service",
+        run='test -n "$TOKEN" && exec python3 -m http.server --bind 127.0.0.1 "$SPOT_PORT"',
+        secrets=["TOKEN"],
+        service={"ready": "/", "availability": "1%"},
+        resources=PARKED["resources"] | {"max_hourly_cost": 2},  # so on-demand does not cover
+        policy=PARKED["policy"] | {"budget": 1000},
+    )
+    for group in (sweep, service, revoked):
         wait_for(lambda group=group: deployment.events(f"{group}m0", "refused"), "a refusal")
     deployment.call("POST", f"/v1/jobs/{revoked}/cancel")
     deployment.wait_ended(revoked, "cancelled")

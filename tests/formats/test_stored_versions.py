@@ -89,5 +89,6 @@ def test_work_that_was_under_way_when_it_was_stored_is_finished(
             group = deployment.wait_ended(name)["id"]
             outputs = [deployment.outputs(f"{group}m{index}") for index in range(2)]
             assert outputs == [{output: f"{value}\n"} for value in values]
+        deployment.wait_until("service", lambda status: status["replicas_ready"], "it was ready")
         first, second = (deployment.status(f"sweep-{index}")["attempts"][0] for index in range(2))
         assert first["ended_at"] <= second["started_at"]

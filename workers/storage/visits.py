@@ -72,13 +72,17 @@ def output_name(run: str, number: int) -> str:
     return f"{run_prefix(run)}output/{number}"
 
 
+def visits_prefix(job: str) -> str:
+    return f"{protocol.job_prefix(job)}visits/"
+
+
 class Mailbox:
     """One machine's. Every method may raise BucketError."""
 
     def __init__(self, bucket: Bucket, machine: Machine, machine_key: str) -> None:
         self._bucket = bucket
         self._machine_key = machine_key
-        self.prefix = f"{protocol.job_prefix(machine.job)}visits/{machine.instance}/"
+        self.prefix = f"{visits_prefix(machine.job)}{machine.instance}/"
 
     def put(self, name: str, record: Record) -> None:
         self._bucket.put(self.prefix + name, self._seal(name).encrypt(protocol.encode(record)))

@@ -20,12 +20,16 @@ from workers.storage import protocol
 from workers.storage.bucket import Bucket, BucketError
 from workers.storage.checkpoints.records import NO_CHECKPOINT, Serial
 from workers.storage.checkpoints.retention import prune
+from workers.storage.logs import logs_prefix
+from workers.storage.metrics import metrics_prefix
+from workers.storage.visits import visits_prefix
 
 JUNK_STAYS_S = 7 * 86400
 SNAPSHOT_EVERY_S = 60
 SWEEP_EVERY_S = 3600
 JOBS_A_TICK = 20
 COPIES_EVERY_S = 60
+REPLICAS_EVERY_S = 86400
 
 log = structlog.get_logger()
 
@@ -92,7 +96,8 @@ class Janitor:
             before = self._seen.get(job)
             if before and before.revision == record.revision:
                 continue
-            self._compact_at.setdefault(job, now + REVISIONS_STAY_S)
+            compact_at = now + REVISIONS_STAY_S
+            self._compact_at[job] = min(self._compact_at.get(job, compact_at), compact_at)
             if _may_have_data(record) and (not before or _retention(before) != _retention(record)):
                 self._prune_at[job] = min(self._prune_at.get(job, now), now)
             elif record.job.attempt:
@@ -124,7 +129,23 @@ class Janitor:
             ]
         )
         more = self._parts.records.compact(job.id, now - REVISIONS_STAY_S)
+        if job.replica and job.outcome is None:
+            self._forget_old_replicas(job, now)
+            return REVISIONS_STAY_S if more else REPLICAS_EVERY_S
         return REVISIONS_STAY_S if more else None
+
+    def _forget_old_replicas(self, job: Job, now: float) -> None:
+        """A service never ends by itself, so what its machines leave behind must go as it ages."""
+        bucket, keep_s = self._parts.bucket, self._parts.config.timing.keep_history.total_seconds()
+        in_use = tuple(f"{visits_prefix(job.id)}{instance.id}/" for instance in job.instances)
+        bucket.delete(
+            [
+                entry.key
+                for prefix in (logs_prefix(job.id), metrics_prefix(job.id), visits_prefix(job.id))
+                for entry in bucket.list(prefix)
+                if now - entry.modified_at > keep_s and not entry.key.startswith(in_use)
+            ]
+        )
 
 
 def _attempt(
