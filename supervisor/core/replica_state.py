@@ -8,6 +8,7 @@ it ever had replicas at once.
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 EndingCause = Literal["evicted", "failed", "released", "budget"]
 
@@ -52,8 +53,15 @@ class ServiceStatus(Struct, frozen=True, kw_only=True, tag=True, omit_defaults=T
     page_after_s: float
     version: int  # that serves, or is being replaced
     next_version: int | None = None  # while an update rolls
+    update_waiting_since: float | None = None  # for a machine
     has_served: bool = False
     short_since: float | None = None  # of ready replicas
     trouble: str = ""  # why the last replica failed, while too few are ready
     update_failure: str = ""
     update_failed_at: float = 0
+
+    def afresh(self) -> "ServiceStatus":
+        """For a resume, which must not page for what was wrong before the service ended."""
+        return replace(
+            self, has_served=False, short_since=None, update_waiting_since=None, update_failure=""
+        )

@@ -204,6 +204,17 @@ def test_an_update_goes_on_in_a_drought_and_to_other_hardware():
     assert [(i.offer.instance_type, i.market) for i in world.machines] == [("large", "spot")] * 2
 
 
+def test_an_update_that_gets_no_machine_keeps_the_old_replicas_and_warns():
+    world = ServiceWorld(2, max_hourly_cost=2).settle()
+    world.empty = set("abc")
+    world.update()
+    world.wait(901)
+    assert (versions(world), list(world.pages)) == ([1, 1], ["update_failed"])
+    world.empty = set()
+    world.wait(600)
+    assert (versions(world), world.pages) == ([2, 2], {})
+
+
 def test_an_update_of_the_number_alone_keeps_the_replicas():
     world = ServiceWorld(2).settle()
     world.update(least=3, most=3, code_version=1)

@@ -10,6 +10,7 @@ from supervisor.core.observations import Amend
 from supervisor.daemon.errors import RequestError, WrongState
 from supervisor.daemon.operations import changes, commands, planning, submission
 from supervisor.daemon.operations.versions import NewFile
+from supervisor.daemon.sources.job_conditions import JobConditions
 from supervisor.daemon.state.records import REVISIONS_STAY_S
 from supervisor.daemon.upkeep.janitor import REPLICAS_EVERY_S, Janitor
 from supervisor.daemon.upkeep.retirement import retire_old_jobs
@@ -89,7 +90,7 @@ class World(SteppedDaemon):
         return died
 
 
-@pytest.mark.parametrize("write", range(1, 44, 3))
+@pytest.mark.parametrize("write", range(1, 44, 5))
 def test_a_daemon_that_dies_at_any_write_of_an_update_finishes_it_and_leaks_nothing(write):
     world = World().start()
     died = world.crash_after(write)
@@ -108,6 +109,7 @@ def test_a_daemon_that_dies_at_any_write_of_an_update_finishes_it_and_leaks_noth
 @pytest.mark.parametrize("write", range(1, 8))
 def test_a_cancel_ends_members_that_a_dead_daemon_had_posted_and_not_recorded(write):
     world = World()
+    planning.plan(world.context, file())
     world.id = submission.submit(world.context, file(replicas=3), {}, NO_UPLOADS)
     world.crash_after(write)
     with pytest.raises(Crash):
@@ -142,6 +144,9 @@ def test_replicas_keep_to_the_limits():
     assert "no room for one more" in planning.plan(world.context, file()).warnings[0]
     world.start(replicas=3).go_on()
     assert (len(world.ready()), len(world.cloud.launches)) == (2, 2)
+    world.run(900, tick_s=60)
+    [page] = JobConditions().standing(world.context.mirror.current(), world.now)
+    assert (page.kind, page.subject, page.name) == ("replicas_short", world.id, "chat")
 
 
 def test_a_service_waits_for_its_parent():

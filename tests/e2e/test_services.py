@@ -12,8 +12,6 @@ import pytest
 from tests.support.deployment import SUPERVISORCTL, Deployment, local_pools
 from tests.support.waiting import free_port, wait_for
 
-pytestmark = pytest.mark.system
-
 TOKEN = "the-token-of-this-deployment"
 SERVER = """
 import http.server, os, time
@@ -89,6 +87,7 @@ def machines(deployment):
     return {machine.instance for machine in deployment.local_machines()}
 
 
+@pytest.mark.system
 def test_no_request_fails_through_a_rolling_update_and_a_killed_daemon(tmp_path):
     gateway = {"address": f"127.0.0.1:{free_port()}", "separate": True}
     with Deployment(tmp_path, gateway=gateway, token=TOKEN) as deployment:
@@ -116,6 +115,7 @@ def test_no_request_fails_through_a_rolling_update_and_a_killed_daemon(tmp_path)
             apart.wait()
 
 
+@pytest.mark.system
 def test_a_service_from_submit_to_rm(tmp_path):
     with Deployment(tmp_path, token=TOKEN, providers=local_pools(4, 4)) as deployment:
         file = job(unhealthy_after="1s") | {"secrets": ["WORD"]}
@@ -157,6 +157,7 @@ def test_a_service_from_submit_to_rm(tmp_path):
         wait_for(lambda: not any(any(deployment.bucket.glob(p)) for p in left), "its data to go")
 
 
+@pytest.mark.slow
 def test_load_adds_a_replica_and_its_end_takes_it_away(tmp_path):
     with Deployment(tmp_path, token=TOKEN, timing={"return_after": "1s"}) as deployment:
         service = deployment.submit(**job(replicas={"min": 1, "max": 2, "in_flight": 1}))

@@ -1,5 +1,6 @@
 """One daemon's real duties and reconciler, in one thread, on a clock that the test moves."""
 
+import math
 from collections import Counter
 
 from providers import base
@@ -136,7 +137,7 @@ class SteppedDaemon:
         began = self.now
         while self.now < began + seconds and not until():
             for duty in self._duties:
-                if self._due_at[duty] <= self.now:
+                if self._due_at.get(duty, math.inf) <= self.now:  # a crash ends the old duties
                     self._due_at[duty] = self.now + max(duty.interval_s, tick_s)
                     self._do(duty.tick)
             for job in self.context.store.take_due(self.context.clock(), 100):

@@ -67,6 +67,15 @@ def count_failure(service: Service, now: float) -> Service:
     return replace(dropped, failures=0, trouble="", pauses=())
 
 
+def note_wait(service: Service, fleet: Fleet, now: float) -> Service:
+    """An update takes no old replica away to make room, so a limit or a quota can hold it up."""
+    if (update := service.update) is None:
+        return service
+    since = now if update.waiting_since is None else min(update.waiting_since, now)
+    is_waiting = service.retiring and not any(r.state == "booting" for r in fleet.new)
+    return replace(service, update=replace(update, waiting_since=since if is_waiting else None))
+
+
 def advance(service: Service, fleet: Fleet) -> Service:
     """Ends an update that is complete, or picks the next old replicas when the last have gone."""
     if not fleet.old:

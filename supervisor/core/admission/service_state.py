@@ -25,6 +25,7 @@ class Terms(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Update(Struct, frozen=True, kw_only=True, omit_defaults=True):
     version: int
     failures: int = 0  # of its replicas
+    waiting_since: float | None = None  # for a machine, with which to replace an old replica
 
 
 class Service(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -87,6 +87,7 @@ def status(admission: Admission, terms: Terms) -> ServiceStatus:
         page_after_s=terms.page_after_s,
         version=service.version,
         next_version=service.update.version if service.update else None,
+        update_waiting_since=service.update.waiting_since if service.update else None,
         has_served=service.has_served,
         short_since=service.short_since,
         trouble=service.trouble if service.short_since is not None else "",
@@ -202,7 +203,8 @@ class _Step:
             has_served=service.has_served or bool(ready),
             trouble="" if short_since is None and service.update is None else service.trouble,
         )
-        self.service = rollout.advance(service, self._fleet)
+        fleet = self._fleet
+        self.service = rollout.note_wait(rollout.advance(service, fleet), fleet, now)
 
     def plan(self) -> Plan:
         service, terms = self.service, self._terms

@@ -161,6 +161,11 @@ def findings(step: Step, status: ServiceStatus) -> Iterator[Finding]:
         if step.reached(page_at):
             summary = f"fewer replicas are ready than the {status.wanted} wanted"
             yield "replicas_short", "; ".join(filter(None, [summary, status.trouble])), command
+    if status.update_waiting_since is not None:
+        step.wake_at(warn_at := status.update_waiting_since + status.page_after_s)
+        if step.reached(warn_at):
+            summary = f"the update to version {status.next_version} gets no machine, and waits"
+            yield "update_failed", summary, command
     if status.update_failure:
         step.wake_at(lapses_at := status.update_failed_at + UPDATE_PAGES_FOR_S)
         if not step.reached(lapses_at):

@@ -39,7 +39,7 @@ def resume(step: Step, request: Resume) -> None:
     job.outcome = job.failure = job.ended_at = job.machines_kept_until = None
     job.failures, job.streaks, job.drought = 0, Streaks(), Drought()
     job.admitted, job.begun = job.spec.group is None, False
-    job.service = job.service and replace(job.service, short_since=None, has_served=False)
+    job.service = job.service and job.service.afresh()
     if at := request.at:
         job.rewind = Rewind(to=(at.attempt, at.sequence), first_attempt=job.attempt_count + 1)
         job.checkpoint, job.metrics = at, {}

@@ -12,6 +12,7 @@ from supervisor.daemon.state.records import JobRecord, members_by_group
 
 # A spent budget is not among them: it stops the whole group.
 _A_MEMBERS_OWN_FAILURE = ("job_failed", "restore_failed")
+_OF_A_SERVICE = ("replicas_short", "update_failed")  # one member raises them for all
 
 
 class JobConditions:
@@ -43,6 +44,8 @@ def _of_group(members: list[JobRecord], now: float) -> Iterator[Condition]:
         for condition in conditions_of(member):
             if condition.kind == "budget_warning":
                 warnings.append(condition)
+            elif condition.kind in _OF_A_SERVICE and (service := member.profile.group):
+                yield replace(condition, subject=service.id, name=service.name)
             elif not (tolerated and condition.kind in _A_MEMBERS_OWN_FAILURE):
                 yield condition
     if (group := members[0].profile.group) and (warnings or _is_between_waves(members, now)):
