@@ -34,6 +34,7 @@ NOT_FOR_SERVICES = {
     ("policy", "max_runtime"): _NEVER_ENDS,
     ("policy", "start_window"): "cannot go with service, which must replace a replica at any hour",
     ("policy", "on_demand_after"): "does not apply: a service uses on-demand while spot is short",
+    ("policy", "flex_after"): "does not apply: a service uses on-demand while spot is short",
     ("policy", "stall_after"): "would end an idle server; a service has service.unhealthy_after",
     ("policy", "keep_failed"): "cannot go with service; try the server as a plain job to use it",
     ("policy", "page_after_failures"): "is for a sweep or array; a service has policy.page_after",

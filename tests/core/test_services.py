@@ -1,5 +1,6 @@
 """A service's admission and its members, deciding together."""
 
+import random
 from itertools import pairwise
 
 import pytest
@@ -63,6 +64,17 @@ def test_on_demand_covers_only_while_spot_is_short():
     world.empty, world.ready_counts = set(), []
     world.wait(900)
     assert (world.markets, min(world.ready_counts)) == (["spot", "spot"], 2)
+
+
+def test_on_demand_covers_for_a_request_that_waits_in_a_queue():
+    world = ServiceWorld(1, zones="a")
+    world.queueing = {"a"}
+    world.wait(600)
+    assert [job.spec.market for job in world.ready] == ["on-demand"]
+    [queued] = [instance for instance in world.machines if instance.is_queued]
+    world.cancel()
+    world.wait(60)
+    assert (queued.market, world.machines) == ("spot", [])
 
 
 def test_members_are_used_again_and_all_their_serving_counts_as_useful():
@@ -270,3 +282,34 @@ def test_a_cancel_ends_every_member_and_a_resume_begins_again():
     world.admit()
     world.wait(START_S)
     assert (len(world.ready), len(world.jobs), world.pages) == (2, 2, {})
+
+
+@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 6))))
+def test_after_any_run_of_mishaps_the_service_is_whole_and_of_one_version(seed):
+    pick = random.Random(seed)
+    budget = pick.choice([None, 200])
+    world = ServiceWorld(least=2, most=5, in_flight=1, on_demand_base=1, budget=budget).settle()
+
+    def some(choices):
+        return set(pick.sample(sorted(choices), pick.randint(0, min(len(choices), 3))))
+
+    mishaps = [
+        *(
+            lambda deed=deed: world.ready and deed(pick.choice(world.ready))
+            for deed in (world.notice, world.kill, world.crash)
+        ),
+        lambda: world.update(is_bad=pick.random() < 0.4),
+        lambda: world.load(pick.randint(0, 6)),
+        lambda: setattr(world, "empty", some("abc")),
+        lambda: setattr(world, "deaf", some(world.jobs)),
+    ]
+    for _ in range(25):
+        pick.choice(mishaps)()
+        world.wait(pick.choice([1, 10, 70, 200]))
+    world.empty, world.deaf = set(), set()
+    world.load(0)
+    world.wait(2 * HOUR)
+    assert (world.status.next_version, world.status.wanted) == (None, 2)
+    assert versions(world) == [world.status.version] * 2
+    assert world.markets == ["on-demand", "spot"]
+    assert set(world.pages) <= {"update_failed"}

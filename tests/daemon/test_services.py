@@ -196,7 +196,7 @@ def test_a_retired_service_comes_back_whole():
 
 
 def test_what_cannot_be_done_to_a_service_is_refused_with_the_reason():
-    world = World().start()
+    world = World().start(service={"on_demand_base": 1})
     context, member = world.context, world.target("chat-1")
     plain = NewFile(JobFile(run="train"), {}, NO_UPLOADS)
     after = JobFile(run="true", after=("chat",))
@@ -211,7 +211,8 @@ def test_what_cannot_be_done_to_a_service_is_refused_with_the_reason():
     ):
         with pytest.raises(RequestError, match=error):
             deed()
-    for _ in range(2):
+    for market in ("spot", "on-demand"):
+        assert world.target().with_a_machine().job.spec.market == market
         commands.evict(context, world.target(), 60, 0)
     with pytest.raises(WrongState, match="no ready replica"):
         commands.evict(context, world.target(), 60, 0)

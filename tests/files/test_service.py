@@ -45,6 +45,8 @@ def test_a_service_reads_the_same_after_the_trip_to_the_daemon(load, text, repli
         ("service: {ready: /}\nnum_nodes: 2", "num_nodes: cannot go with service"),
         ("service: {ready: /}\npolicy: {max_runtime: 1h}", "runs until it is cancelled"),
         ("service: {ready: /}\npolicy: {on_demand_after: 1m}", "while spot is short"),
+        ("service: {ready: /}\npolicy: {flex_after: 1m}", "while spot is short"),
+        ("service: {ready: /}\npolicy: {market: flex}", "spot or on-demand for a service"),
         ("service: {ready: /}\npolicy: {notify: succeeded}", "never succeeds"),
         ("service: {ready: /}\ncheckpoint: {dir: runs}", "checkpoint.dir: does not apply"),
     ],

@@ -34,6 +34,7 @@ class ServiceWorld:
         self.versions, self.bad_versions = {}, set()
         self.empty, self.pool_stats, self.timing = set(), {}, Timeouts()
         self.in_flight, self.now = None, START
+        self.queueing = set()  # zones whose spot requests wait for ever
         self.deaf = set()  # members that are not told their rulings
         self.events, self.ready_counts = [], []
         self._add_version(**{"least": replicas, "most": replicas, **terms})
@@ -126,10 +127,11 @@ class ServiceWorld:
     def _launch(self, instance):
         if instance.market == "spot" and instance.offer.zone in self.empty:
             return seen.LaunchRefused(instance=instance.id, cause="capacity")
+        facts = {"instance": instance.id, "offer": instance.offer, "market": instance.market}
+        if instance.market == "spot" and instance.offer.zone in self.queueing:
+            return seen.Queued(**facts, at=self.now)
         self._later(BOOT_S, instance.id, ready_at=self.now + BOOT_S)
-        return seen.Launched(
-            instance=instance.id, offer=instance.offer, market=instance.market, at=self.now
-        )
+        return seen.Launched(**facts, at=self.now)
 
     def _obey(self, job):
         attempt = job.attempt

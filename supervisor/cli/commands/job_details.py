@@ -77,10 +77,9 @@ def _parents(client: Client, job: Job) -> Iterator[tuple[Cell, Cell]]:
 
 
 def _replicas(job: Job) -> str | None:
-    if not (service := job.service) or job.ended:
+    if not (service := job.service) or service.min == service.max:
         return None
-    scales = f", which load moves from {service.min} to {service.max}" * (service.min < service.max)
-    return f"{job.replicas_ready} ready of {service.wanted} wanted{scales}"
+    return f"from {service.min} to {service.max}, by the load"
 
 
 def _progress(job: Job) -> Cell | None:

@@ -77,12 +77,16 @@ class Target(NamedTuple):
         return self.group if job.replica else None
 
     def with_a_machine(self) -> JobRecord:
-        """The job itself, or a service's ready replica. Of those, the one that is ready longest."""
+        """The job itself, or a service's ready replica. On spot if it has one there."""
         if not (self.group and self.group.is_service):
             return self.only()
 
         def is_settled(job: Job) -> bool:
             return is_ready(job) and any(instance.usable for instance in job.instances)
+
+        def turn(record: JobRecord) -> tuple[bool, float]:
+            job = record.job
+            return job.spec.market != "spot", (job.replica and job.replica.serving_at) or 0
 
         ready = [record for record in self.records if is_settled(record.job)]
         if not ready:
@@ -90,7 +94,7 @@ class Target(NamedTuple):
                 f"{self.id} has no ready replica that is not under notice; wait for one, or name "
                 f"a member that `supervisorctl status {self.id}` lists"
             )
-        return min(ready, key=lambda r: (r.job.replica and r.job.replica.serving_at) or 0)
+        return min(ready, key=turn)
 
 
 def find(parts: Parts, wanted: str, *, latest: bool = False, user: str | None = None) -> Target:
