@@ -1,4 +1,4 @@
-# Publishes the gateway, for `supervisorctl ssh`. See docs/shell.md.
+# Publishes the gateway, for `supervisorctl ssh` and services' endpoints. See docs/shell.md.
 #   SPOT_GATEWAY_HOST=spot.example.com docker compose -f compose.yaml -f compose.gateway.yaml up -d
 
 services:

@@ -38,7 +38,7 @@ Parameters:
     Default: t3.medium
   OpenGateway:
     Type: String
-    Description: Whether that machine opens port 8471 to all, for `supervisorctl ssh`. See docs/shell.md.
+    Description: Whether that machine opens port 8471 to all, for `supervisorctl ssh` and services' endpoints. See docs/shell.md.
     AllowedValues: ["true", "false"]
     Default: "false"
   UntrustedHosts:

@@ -70,7 +70,7 @@ variable "controller_size" {
 }
 
 variable "gateway" {
-  description = "Whether that machine opens port 8471 to all, for `supervisorctl ssh`. See docs/shell.md."
+  description = "Whether that machine opens port 8471 to all, for `supervisorctl ssh` and services' endpoints. See docs/shell.md."
   type        = bool
   default     = false
 }

@@ -21,6 +21,7 @@ from supervisor.api import (
     job_routes,
     metrics,
     schemas,
+    token_routes,
     user_routes,
     visit_routes,
 )
@@ -47,6 +48,7 @@ _ROUTES = (
     fleet_routes,
     alert_routes,
     user_routes,
+    token_routes,
     metrics,
 )
 _FAILURES: dict[type[Exception], tuple[int, str]] = {

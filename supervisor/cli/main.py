@@ -37,6 +37,7 @@ _SECTIONS = {
         "pools": "fleet",
         "alerts": "alerts",
         "users": "users",
+        "tokens": "tokens",
         "gateway": "gateway",
         "doctor": "doctor",
     },

@@ -33,9 +33,11 @@ from supervisor.client._fleet_records import (
     Delivery,
     Fleet,
     Instance,
+    NewToken,
     NewUser,
     NextStep,
     Pool,
+    Token,
     User,
 )
 from supervisor.client._job_records import (
@@ -83,6 +85,7 @@ __all__ = [
     "Json",
     "LogPart",
     "Metrics",
+    "NewToken",
     "NewUser",
     "NextStep",
     "NoReply",
@@ -102,6 +105,7 @@ __all__ = [
     "Submission",
     "Submitted",
     "SupervisorError",
+    "Token",
     "Unreachable",
     "User",
     "WaitTimeout",

@@ -21,8 +21,10 @@ from supervisor.client._fleet_records import (
     Costs,
     Fleet,
     Instance,
+    NewToken,
     NewUser,
     Pool,
+    Token,
     User,
 )
 from supervisor.client._job_records import (
@@ -405,6 +407,18 @@ class Client:
     def remove_user(self, name: str) -> User:
         """Revokes a user's token at once. Their jobs go on."""
         return User(self.request("DELETE", f"/v1/users/{segment(name)}"))
+
+    def tokens(self, service: str) -> list[Token]:
+        """Those that open only this service's endpoint."""
+        return [Token(each) for each in self._connection.get(f"/v1/jobs/{segment(service)}/tokens")]
+
+    def add_token(self, service: str, name: str) -> NewToken:
+        """Makes a token for the service's endpoint alone. It is not given again."""
+        return NewToken(self.request("POST", f"/v1/jobs/{segment(service)}/tokens", {"name": name}))
+
+    def remove_token(self, service: str, name: str) -> Token:
+        """Revokes it at once."""
+        return Token(self.request("DELETE", f"/v1/jobs/{segment(service)}/tokens/{segment(name)}"))
 
     def request(self, method: str, path: str, body: Json | None = None, **query: Any) -> Any:
         """Calls any route of the HTTP API that answers in JSON. Only a GET is ever sent twice."""

@@ -176,3 +176,22 @@ class NewUser(User):
 
     def __repr__(self) -> str:
         return f"NewUser(name={self.name!r}, admin={self.admin!r})"
+
+
+class Token(Record):
+    """One that opens only a service's endpoint."""
+
+    name: str
+    service: str
+    created_at: datetime
+    created_by: str
+    warnings: list[str] = []
+
+
+class NewToken(Token):
+    """A token that was just made. It cannot be read again."""
+
+    token: str
+
+    def __repr__(self) -> str:
+        return f"NewToken(name={self.name!r}, service={self.service!r})"

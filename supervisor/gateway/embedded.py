@@ -77,9 +77,11 @@ class EmbeddedGateway:
         return address
 
     def _listen(self, address: tuple[str, int]) -> tuple[str, int]:
+        import uvloop  # only a daemon with a gateway needs it
+
         listener = open_listener(*address)
         serving = Gateway(self._secrets_key, self._sources).serve(listener)
-        threading.Thread(target=asyncio.run, args=[serving], name="gateway", daemon=True).start()
+        threading.Thread(target=uvloop.run, args=[serving], name="gateway", daemon=True).start()
         self._own = address[0] or LOOPBACK, int(listener.getsockname()[1])
         return self._own
 

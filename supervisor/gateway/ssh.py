@@ -10,7 +10,7 @@ from supervisor.gateway.tunnels import Channel, Receiver, Unreachable
 from workers.storage import replicas, tickets
 from workers.storage.sealing import derive_job_key, machine_key
 from workers.storage.tickets import Machine
-from workers.storage.tunnels import LOOPBACK, SSH_OPTIONS, USER, Reader, Writer
+from workers.storage.tunnels import LOOPBACK, SSH_OPTIONS, USER, Reader, Writer, send_no_decoys
 
 WINDOW_BYTES = 256 * 1024  # of one reply, on its way to a client that may have stopped reading
 
@@ -44,7 +44,10 @@ class SshTunnel:
 
     async def open_statuses(self) -> tuple[Reader, Writer]:
         """Only a replica lets it open."""
-        return await _opened(self.connection.open_unix_connection(replicas.CHANNEL))
+        channel = await _opened(self.connection.open_unix_connection(replicas.CHANNEL))
+        # Statuses show that it is alive. SSH's own check sets a timer anew for every packet.
+        self.connection.set_keepalive(0)
+        return channel
 
     async def open_port(self, port: int) -> tuple[Reader, Writer]:
         return await _opened(self.connection.open_connection(LOOPBACK, port))
@@ -78,4 +81,5 @@ async def accept(line: socket.socket, machine: Machine, secrets_key: str) -> Ssh
         raise Unreachable("it does not hold that machine's key") from error
     except (OSError, asyncssh.Error) as error:
         raise Unreachable(str(error)) from error
+    send_no_decoys(connection)
     return SshTunnel(connection)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from importlib import import_module
 
 import structlog
+import uvloop
 
 from supervisor.gateway.directory import Sources
 from supervisor.gateway.server import Gateway
@@ -35,4 +36,4 @@ def run(listener: socket.socket, secrets_key: str, sources: Sources) -> None:
         with suppress(asyncio.CancelledError):
             await serving
 
-    asyncio.run(serve())
+    uvloop.run(serve())

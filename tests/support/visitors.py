@@ -15,6 +15,8 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+import uvloop
+
 from supervisor.cli.commands.visit import openssh
 from supervisor.gateway.directory import Sources
 from supervisor.gateway.server import Gateway, open_listener
@@ -113,7 +115,7 @@ class RunningGateway:
         self.gateway = Gateway(secrets_key, sources or Sources())
         self._listener = open_listener("127.0.0.1", port)
         self.port = self._listener.getsockname()[1]
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._serving = self._loop.create_task(self.gateway.serve(self._listener))
 

@@ -109,6 +109,7 @@ class Dialler:
                         log.warning("no tunnel to the gateway at %s:%d: %r", *endpoint, error)
                     pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
                 else:
+                    tunnels.send_no_decoys(connection)
                     await connection.wait_closed()
                     pause_s = FIRST_PAUSE_S
                 await asyncio.sleep(pause_s)

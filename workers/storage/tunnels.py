@@ -26,6 +26,22 @@ SSH_OPTIONS: dict[str, Any] = {
     "keepalive_interval": 10,
     "keepalive_count_max": 3,
 }
+_IGNORE = 2  # SSH's message number
+
+
+def send_no_decoys(connection: Any) -> None:
+    """asyncssh sends an empty packet before each real one, which protects only CBC ciphers.
+
+    We allow none of those, and for a stream of tokens the empty packets are half of the work.
+    There is no option for it. If a release renames the method, tunnels are only slower.
+    """
+    if send := getattr(connection, "_send_packet", None):
+
+        def send_real(kind: int, *rest: Any) -> None:
+            if kind != _IGNORE:
+                send(kind, *rest)
+
+        connection._send_packet = send_real
 
 
 class Reader(Protocol):

@@ -50,7 +50,7 @@ def add(name: str, admin: bool, as_json: bool) -> None:
 @click.argument("name")
 @json_option
 def remove(name: str, as_json: bool) -> None:
-    """Revoke a user's token at once. Their jobs go on."""
+    """Revoke a user's token and close their shells. Their jobs go on."""
     user = connect().remove_user(name)
     if as_json:
         output.print_json(user)
@@ -59,3 +59,5 @@ def remove(name: str, as_json: bool) -> None:
             f"{user.name}'s token is revoked. Their jobs go on: "
             f"`supervisorctl status --owner {user.name}` lists them."
         )
+    for warning in user.json.get("warnings", ()):
+        output.note(f"Warning: {warning}")

@@ -159,6 +159,10 @@ class Users:
         log.info("user removed", user=name, by=by)
         return removed[-1]
 
+    def is_stored(self) -> bool:
+        """Whether the bucket has had every change."""
+        return self._signed == self._in_bucket
+
     def tick(self) -> None:
         """Every daemon does this, so that each state folder hears of a removal within a second."""
         self._catch_up()

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from supervisor.cli.errors import BadInput, Failure
-from supervisor.client import ApiError, Client, Json, SupervisorError
+from supervisor.client import ApiError, Client, Denied, Json, SupervisorError
 
 CONNECT_LIMIT_S = 5
 ANSWER_LIMIT_S = 40
@@ -51,13 +51,17 @@ class Doorway(NamedTuple):
     def why_cut_off(self, client: Client) -> str:
         """A machine that goes without notice cannot say so itself."""
         give_up_at = time.monotonic() + NEWS_LIMIT_S
-        with suppress(SupervisorError):
+        try:
             while time.monotonic() < give_up_at:
                 machines = client.request("GET", f"/v1/jobs/{self.job}/machines")
                 states = [each["state"] for each in machines if each["id"] == self.instance]
                 if states not in (["booting"], ["ready"], ["working"]):
                     return "the machine was evicted or removed, so this visit has ended"
                 time.sleep(0.25)
+        except Denied as error:
+            return f"this visit has ended: {error}"
+        except SupervisorError:
+            pass
         return "the connection to the machine was lost; `supervisorctl events` may say why"
 
 
