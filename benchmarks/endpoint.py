@@ -2,8 +2,8 @@
 
     python -m benchmarks.endpoint [--streams 300] [--rate 30] [--seconds 15] [--requests 300]
 
-Two replicas of each of two services run under real agents, with a server that streams made-up completions. The gateway is
-`supervisorctl gateway`, measured as a plain proxy and with `api: openai`. nginx has one worker and
+Real agents run a server that streams made-up completions, as two replicas of a plain service and
+two of one with `api: openai`. The gateway is `supervisorctl gateway`. nginx has one worker and
 reaches the servers directly, with no tunnel, encryption or token. All of it is on loopback.
 """
 

@@ -91,7 +91,8 @@ def test_a_tunnel_sends_no_empty_packets(monkeypatch):
             return False
 
     async def go():
-        near, far = socket.socketpair()
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            near, far = socket.create_connection(listener.getsockname()), listener.accept()[0]
         key, options = asyncssh.generate_private_key("ssh-ed25519"), tunnels.SSH_OPTIONS
         anyone = {"known_hosts": None, "username": "x", "client_keys": None, "agent_path": None}
         server, client = await asyncio.gather(
@@ -99,9 +100,11 @@ def test_a_tunnel_sends_no_empty_packets(monkeypatch):
             asyncssh.run_client(near, **anyone, **options),
         )
         tunnels.send_no_decoys(client)
-        monkeypatch.setattr(client, "log_sent_packet", lambda kind, *_: kinds.append(kind))
-        with pytest.raises(asyncssh.ChannelOpenError):
-            await client.open_connection("127.0.0.1", 1)
+        monkeypatch.setattr(server, "log_received_packet", lambda kind, *_: kinds.append(kind))
+        for _ in range(2):  # the first brings in what was sent before
+            kinds.clear()
+            with pytest.raises(asyncssh.ChannelOpenError):
+                await client.open_connection("127.0.0.1", 1)
         client.abort()
         server.abort()
 

@@ -1,6 +1,7 @@
 """Lives while the machine serves, must be reachable or has a visitor, and its input stays open."""
 
 import asyncio
+import ctypes.util
 import logging
 import os
 import sys
@@ -100,6 +101,9 @@ class Access:
 def main() -> NoReturn:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s visits: %(message)s")
     logging.getLogger("asyncssh").setLevel(logging.WARNING)
+    # asyncssh would run ldconfig, gcc and ld in search of libraries for ciphers that we never use,
+    # while the machine's first visitor waits.
+    ctypes.util.find_library = lambda name: None
     setup = venue.decode(sys.stdin.buffer.readline(), Setup)
     briefing = venue.decode(sys.stdin.buffer.readline(), Briefing)
     if not setup.is_replica:
