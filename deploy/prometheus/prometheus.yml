@@ -11,3 +11,10 @@ scrape_configs:
       credentials_file: spot-supervisor.token  # holds the daemon's `token`
     static_configs:
       - targets: ["127.0.0.1:8470"]
+
+  # With services, add each gateway. See docs/endpoint.md.
+  # - job_name: spot-supervisor-gateway
+  #   authorization:
+  #     credentials_file: spot-supervisor.token
+  #   static_configs:
+  #     - targets: ["127.0.0.1:8471"]

@@ -61,7 +61,8 @@ class Directory:
 
     async def keep_current(self) -> None:
         while True:
-            await asyncio.gather(self.read_tokens(), *map(self._refresh, list(self._routings)))
+            names = self._routings.keys() | self.services.keys()
+            await asyncio.gather(self.read_tokens(), *map(self._refresh, names))
             await asyncio.sleep(READ_EVERY_S)
 
     async def read_tokens(self) -> bool:
@@ -118,7 +119,7 @@ class Directory:
         if service and (service.replicas or service.waiting):
             await self.look_up(name)
         else:
-            del self._routings[name]
+            self._routings.pop(name, None)
             self.services.pop(name, None)
 
     async def _read_routing(self, service: str) -> None:

@@ -2,6 +2,8 @@
 
 import http.client
 import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -102,11 +104,23 @@ def test_a_server_that_is_never_ready_or_exits_has_crashed(service):
         assert (ending.kind, problem in ending.detail) == ("crashed", True), ending
 
 
+def _is_refused(service):
+    with socket.socket() as line:
+        return line.connect_ex(("127.0.0.1", service.port))
+
+
 def test_a_replica_finds_a_restarted_gateway_and_outlives_its_tunnels_process(service):
     service.route(wait_s=120)
     [machine] = service.serve()
     since = machine.report().serving_at
-    service.running.__exit__()
+    reply, old = service.ask("hold?until=a&first=one"), service.running
+    with ThreadPoolExecutor() as threads:
+        winding_down = threads.submit(old.call, old.gateway.wind_down(60))
+        wait_for(lambda: _is_refused(service), "the port to be free")
+        (machine.workdir / "a").touch()
+        assert reply.read() == b"onerest"
+    winding_down.result()
+    old.__exit__()
     service.open_gateway()
     assert service.ask().status == 200
     [access] = machine.processes("workers.access")
