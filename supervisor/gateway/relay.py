@@ -80,7 +80,8 @@ class Relay:
 
     async def _while_moving(self, body: bytes) -> None:
         """One timer for the request, since one for each chunk would cost as much as the chunk."""
-        loop = asyncio.get_running_loop()
+        loop, limit = asyncio.get_running_loop(), asyncio.timeout(None)
+        timer: asyncio.TimerHandle
 
         def look() -> None:
             nonlocal timer
@@ -91,7 +92,7 @@ class Relay:
 
         timer = loop.call_later(STILL_LIMIT_S, look)
         try:
-            async with asyncio.timeout(None) as limit:
+            async with limit:
                 await self._try_replicas(body)
         except TimeoutError:
             problem = f"the replica sent nothing for {STILL_LIMIT_S:g} s"
