@@ -9,10 +9,12 @@ import yaml
 from pydantic import BeforeValidator, Field
 
 from supervisor.files.errors import shown
+from supervisor.files.fields import one_or_many
 from supervisor.files.job import JobFile, Script
 from supervisor.files.job_sections import is_our_variable
 from supervisor.files.reader import MAX_FILE_BYTES, Document, read_document
-from supervisor.files.skypilot_mounts import SkyMount, convert_mounts, is_for_writing, review_writes
+from supervisor.files.skypilot_gpus import fewest
+from supervisor.files.skypilot_mounts import SkyMount, convert_mounts, is_for_writing
 from supervisor.files.skypilot_resources import SkyResources, SkySection, convert_resources
 from supervisor.files.skypilot_scripts import Scripts
 from supervisor.files.skypilot_service import SkyService, convert_service, take_port, with_our_port
@@ -21,6 +23,7 @@ from supervisor.files.skypilot_workdir import SkyRepository, Workdir
 from supervisor.files.validation import validate
 
 _PASSWORD = "SKYPILOT_DOCKER_PASSWORD"
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 class Conversion(NamedTuple):
@@ -66,7 +69,7 @@ def convert(path: Path | str, env_overrides: Mapping[str, str] | None = None) ->
     workdir = Workdir(task.workdir, task.file_mounts, document.path, variables, notes)
     port = _port(task, document, notes)
     serves = task.service is not None
-    scripts = Scripts(task.setup, task.run, workdir, notes)
+    scripts = Scripts(task.setup, task.run, variables, workdir, notes)
     sections = convert_resources(
         task.resources,
         task.num_nodes,
@@ -85,16 +88,20 @@ def convert(path: Path | str, env_overrides: Mapping[str, str] | None = None) ->
         filter(None, [scripts.setup_code, *variables.values()])
     )
     mounts = convert_mounts(
-        _volumes(task, notes) | task.file_mounts, variables, seen_by_setup, notes, serves=serves
+        _volumes(task, notes) | task.file_mounts,
+        variables,
+        seen_by_setup,
+        scripts.run_code,
+        notes,
+        serves=serves,
     )
     if mounts.checkpoint_dir and task.num_nodes > 1:
         notes.append(
             "checkpoint.dir is not shared: a node sees the others' files only after a restore"
         )
     mounts.copies = workdir.history(scripts.code) | mounts.copies
-    if not serves:
-        review_writes(mounts.copies, scripts.run_code, notes)
     workdir.review(mounts.copies)
+    _show_all_gpus(task, sections["resources"].get("accelerators", []), notes)
     envs, exports = _envs(task, notes)
     setup, run = scripts.convert(machine, mounts, envs | dict.fromkeys(task.secrets), exports)
     job = {
@@ -177,6 +184,17 @@ def _container(image: str | None, task: _Task, notes: list[str]) -> str | dict[s
         )
         return image
     return {"image": image, "username": username, "password_secret": _PASSWORD}
+
+
+def _show_all_gpus(task: _Task, accelerators: str | list[str], notes: list[str]) -> None:
+    """A task that picked its card on a shared host would see no GPU on a machine of its own."""
+    count = fewest(one_or_many(accelerators))
+    picked = (task.envs.get(_VISIBLE_GPUS) or "").replace(" ", "").split(",")
+    if count and any(re.fullmatch("[0-9]{1,4}", each) and int(each) >= count for each in picked):
+        del task.envs[_VISIBLE_GPUS]
+        notes.append(
+            f"envs: {_VISIBLE_GPUS} was left out, because it names a GPU past the job's {count}"
+        )
 
 
 def _envs(task: _Task, notes: list[str]) -> tuple[dict[str, str | None], dict[str, str]]:

@@ -51,6 +51,8 @@ _MEMORY_GB = {name: gpu.memory_gb for name, gpu in _SOLD.items()} | _NEED_AN_IMA
 # Other clouds put the maker, the socket or the edition into a GPU's name.
 _VARIANT = re.compile(r"NVIDIA|TESLA|GEFORCE|SXM\d?|PCIE|NVL|NVLINK|MEGA|HBM\dE?|WK|SERVER")
 _BY_MEMORY = re.compile(r"(?i)(?:nvidia:)?([0-9]{1,4})GB(\+?)(?::([0-9]{1,4}))?")
+_COUNT = re.compile("([0-9]{1,2})(?:X|GPU)")
+_MAX_WORDS = 16
 
 
 def our_names(item: str, notes: list[str]) -> list[str]:
@@ -80,7 +82,25 @@ def _our_name(name: str) -> str:
     words = [word for word in re.split(r"[-_ ]", name.upper()) if not _VARIANT.fullmatch(word)]
     sizes = [word.removesuffix("B") + "B" for word in words if re.fullmatch(r"\d+GB?", word)]
     model = "".join(word for word in words if not re.fullmatch(r"\d+GB?", word))
+    model = re.sub(r"^(RTXPRO\d+)W?S$", r"\1", model)  # Vast.ai's workstation and server editions
     return next((each for size in sizes if (each := f"{model}-{size}") in _MEMORY_GB), model)
+
+
+def named_by(instance_type: str) -> str | None:
+    """GPU clouds spell out the GPUs in a machine's name, as in gpu_8x_a100_80gb_sxm4."""
+    words = re.split("[-_.]", instance_type.upper())[:_MAX_WORDS]
+    count = next((match[1] for word in words if (match := _COUNT.fullmatch(word))), None)
+    for start in range(len(words)):
+        for length in (3, 2, 1):
+            name = _our_name("-".join(words[start : start + length]))
+            if count and name in _MEMORY_GB and words[start][:1].isalpha():
+                return f"{name}:{count}"
+    return None
+
+
+def fewest(items: list[str]) -> int:
+    """How many GPUs the job can count on."""
+    return min((_parts(item)[1] for item in items), default=0)
 
 
 def with_stand_ins(

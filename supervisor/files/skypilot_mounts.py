@@ -88,6 +88,7 @@ def convert_mounts(
     mounts: Mapping[str, SkyMount],
     envs: Mapping[str, str | None],
     seen_by_setup: str,
+    run: str,
     notes: list[str],
     *,
     serves: bool,
@@ -108,8 +109,17 @@ def convert_mounts(
     checkpoint = max(claims, key=claims.__getitem__, default=None)
     outputs = [path for path in claims if path != checkpoint and is_for_writing(path)]
     result = Mounts()
+    for path, mount in placed.items():
+        if path != checkpoint and path not in outputs:
+            result.copies |= _copies(path, mount, envs, notes)
+    # Tasks often read and write one mounted bucket, which is only a copy here.
+    written = [] if serves else _OUTPUT_OPTION.findall(run)
+    buckets = [path for path in result.copies if path in placed and _is_mounted(placed[path])]
+    inside = None if checkpoint else _output_folder(written, buckets)
     if checkpoint:
         _keep_checkpoints(result, checkpoint, placed[checkpoint], seen_by_setup, notes)
+    elif inside:
+        _keep_part_of_copy(result, inside, notes)
     elif not serves:
         notes.append(
             "the task mounts no bucket to save in, so an eviction starts it over, and its files "
@@ -119,33 +129,54 @@ def convert_mounts(
     for path in outputs:
         below = "/" + re.sub(r"\W+", "-", path).strip("-") if len(outputs) > 1 else ""
         _keep_outputs(result, path, below, seen_by_setup, notes)
-    for path, mount in placed.items():
-        if path != checkpoint and path not in outputs:
-            result.copies |= _copies(path, mount, envs, notes)
+    notes += [
+        f"run: {shown(value)} lies in a copy, and would be lost; "
+        'write "$CHECKPOINT_DIR" or "$OUTPUT_DIR" in its place'
+        for value in written
+        if _lies_in(value, result.copies) and not _lies_in(value, [inside] if inside else [])
+    ]
     return result
 
 
-def review_writes(copies: Collection[str], run: str, notes: list[str]) -> None:
-    """Tasks often read and write one mounted bucket, which is only a copy here."""
-    for value in _OUTPUT_OPTION.findall(run):
-        if any(
-            str(path) in copies for path in (PurePosixPath(value), *PurePosixPath(value).parents)
-        ):
-            notes.append(
-                f"run: {shown(value)} lies in a copy, and would be lost; "
-                'write "$CHECKPOINT_DIR" or "$OUTPUT_DIR" in its place'
-            )
+def _lies_in(path: str, folders: Collection[str]) -> bool:
+    return any(PurePosixPath(path).is_relative_to(folder) for folder in folders)
+
+
+def _output_folder(written: list[str], buckets: list[str]) -> str | None:
+    """The first folder that is written to below a bucket's top. The top is the job's data."""
+    for value in written:
+        path = PurePosixPath(posixpath.normpath(re.sub(r"[^/]*\$.*", "", value)))
+        folder = path.parent if path.suffix[1:].isalpha() else path
+        if str(folder) not in buckets and _lies_in(str(folder), buckets):
+            return str(folder)
+    return None
+
+
+def _keep_part_of_copy(result: Mounts, path: str, notes: list[str]) -> None:
+    result.checkpoint_dir = _CHECKPOINT_FOLDER
+    target, word = f'"$PWD"/{_CHECKPOINT_FOLDER}', _word(path)
+    result.setup.append(f"[ ! -d {word} ] || [ -L {word} ] || mv {word} {target} || exit")
+    result.setup += _link(path, target)
+    notes.append(
+        f"run: {shown(path)} is a link to {_CHECKPOINT_FOLDER}, which is now checkpoint.dir. It "
+        "starts with what your bucket has there, and is stored in the deployment's bucket, not in "
+        "yours. Fetch it with `supervisorctl pull --checkpoint`"
+    )
 
 
 def is_for_writing(path: str) -> bool:
     return bool(_CHECKPOINTS.search(path) or _RESULTS.search(path))
 
 
-def _claim(path: str, mount: SkyMount) -> int:
-    """How likely it is that the job saves there. 0 is for a mount that it only reads."""
+def _is_mounted(mount: SkyMount) -> bool:
     # A source that is only a variable may still turn out to be a bucket.
     is_local = any(each and not is_url(each) and each[0] != "$" for each in mount.source)
-    if mount.mode.upper() == "COPY" or is_local:
+    return mount.mode.upper() != "COPY" and not is_local
+
+
+def _claim(path: str, mount: SkyMount) -> int:
+    """How likely it is that the job saves there. 0 is for a mount that it only reads."""
+    if not _is_mounted(mount):
         return 0
     if _CHECKPOINTS.search(path):
         return 4
@@ -210,9 +241,13 @@ def _mentions(path: str, text: str) -> bool:
     return bool(re.search(rf"{start}{re.escape(tail)}(?![\w.-])", text))
 
 
-def _link(path: str, target: str) -> list[str]:
+def _word(path: str) -> str:
     word = "~/" + shlex.quote(path[2:]) if path.startswith("~/") else shlex.quote(path)
-    word = f"./{word}" if path.startswith("-") else word
+    return f"./{word}" if path.startswith("-") else word
+
+
+def _link(path: str, target: str) -> list[str]:
+    word = _word(path)
     # Given a real folder, `ln` would put the link inside it, and nothing would be stored.
     return [
         f"if [ -d {word} ] && [ ! -L {word} ]; then rmdir {word} || exit; fi",

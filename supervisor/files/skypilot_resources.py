@@ -11,7 +11,7 @@ from supervisor.files.errors import shown
 from supervisor.files.fields import one_or_many
 from supervisor.files.job import JobFile
 from supervisor.files.job_sections import Resources
-from supervisor.files.skypilot_gpus import our_names, with_stand_ins
+from supervisor.files.skypilot_gpus import named_by, our_names, with_stand_ins
 
 # What SkyPilot takes when a task does not say. Ours is the cheapest machine, and a smaller disk.
 _DEFAULT_DISK_GB = 256
@@ -20,10 +20,13 @@ _DEFAULT_GB_PER_CPU = 4
 # GCP refuses a disk that is smaller than its image, and this is our default there.
 _LEAST_DISK_GB = 150
 
-_OWN_CLUSTERS = ("kubernetes", "slurm", "ssh")
-_WITHOUT_REGIONS = {name: f"the daemon has one {name} cluster" for name in _OWN_CLUSTERS} | {
-    "vast": "an admin chooses the countries, in providers.vast.countries"
+_WITHOUT_REGIONS = {
+    "kubernetes": "the daemon has one kubernetes cluster",
+    "slurm": "the daemon has one slurm cluster",
+    "vast": "an admin chooses the countries, in providers.vast.countries",
 }
+# There the machine is the container, so our agent has to start in the task's image.
+_BOOT_IN_THE_CONTAINER = ("kubernetes", "vast")
 _SYNONYMS = {"k8s": "kubernetes"}
 _IMAGE_SHAPES = {
     "aws": "ami-[0-9a-f]+",
@@ -32,6 +35,8 @@ _IMAGE_SHAPES = {
     "oci": r"ocid1\.image\..+",
 }
 _WARNINGS = {
+    "kubernetes": "a pod has only the shared folders in providers.kubernetes.volumes",
+    "ssh": "the task had those hosts' folders and software, which the job will not have",
     "oci": "a machine with a GPU boots Oracle Linux 9, which has dnf and no apt-get",
     "vast": "a host can read its machine, so the job gets secrets only if an admin allows that",
 }
@@ -114,17 +119,18 @@ def convert_resources(
         candidates.append(
             sky.model_copy(update={key: getattr(choice, key) for key in choice.model_fields_set})
         )
-    candidates = candidates or [sky]
+    candidates = [_with_named_gpus(each, notes) for each in candidates or [sky]]
     # A choice that was meant for another cloud must not loosen what the rest ask for.
     supported = [each for each in candidates if _is_supported(each, notes)]
     if not supported:
         notes.append("resources.infra: no named cloud is left, so any configured one may be used")
     chosen = supported or candidates
     container, image_id = _image(chosen, notes)
+    container = container and _bootable(container, {_parts(each)[0] for each in chosen}, notes)
     resources = _choices(chosen, notes) | _sizes(chosen, notes)
     if image_id:
         resources |= _machine_image(image_id, resources.get("infra"), notes)
-    elif resources["disk_size"] < _LEAST_DISK_GB:
+    elif not _is_pod(*chosen) and resources["disk_size"] < _LEAST_DISK_GB:
         resources["disk_size"] = _LEAST_DISK_GB
         notes.append(f"resources.disk_size became {_LEAST_DISK_GB}, to hold the provider's image")
     if not image_id and not container:
@@ -174,6 +180,11 @@ def _parts(sky: SkyCandidate) -> list[str]:
     return [_SYNONYMS.get(cloud, cloud), *rest]
 
 
+def _is_pod(*choices: SkyCandidate) -> bool:
+    """There a disk size is a request that a node must meet, so we make up none."""
+    return all(_parts(each)[0] == "kubernetes" for each in choices)
+
+
 def _is_foreign(sky: SkyCandidate) -> bool:
     return _parts(sky)[0] not in ("", *CLOUDS)
 
@@ -184,8 +195,6 @@ def _is_supported(sky: SkyCandidate, notes: list[str]) -> bool:
         notes.append(f"resources: the cloud {shown(cloud)} is not supported and was left out")
     if cloud in _WARNINGS:
         notes.append(f"resources: on {cloud}, {_WARNINGS[cloud]}")
-    if cloud in _OWN_CLUSTERS:
-        notes.append("resources: the job will not have that cluster's shared folders or software")
     elif _is_foreign(sky) and not sky.image_id:
         notes.append("resources: setup must install what that cloud's image had, such as PyTorch")
     return not _is_foreign(sky)
@@ -220,11 +229,25 @@ def _accelerators(sky: SkyCandidate, notes: list[str]) -> list[str]:
     return [name for item in one_or_many(given) for name in our_names(item, notes)]
 
 
-def _instance_type(sky: SkyCandidate, notes: list[str]) -> list[str]:
+def _other_owner(sky: SkyCandidate) -> str | None:
+    """Whose name `instance_type` is, if no provider here knows it."""
     # SkyPilot has names of its own for Vast.ai's offers and for Oracle's flexible shapes.
-    is_made_up = _parts(sky)[0] == "vast" or "$" in (sky.instance_type or "")
-    if sky.instance_type and (is_made_up or _is_foreign(sky)):
-        whose = "SkyPilot's own" if is_made_up else "another cloud's"
+    if _parts(sky)[0] == "vast" or "$" in (sky.instance_type or ""):
+        return "SkyPilot's own"
+    return "another cloud's" if _is_foreign(sky) else None
+
+
+def _with_named_gpus(sky: SkyResources, notes: list[str]) -> SkyResources:
+    """An instance type that is left out must not take the task's GPUs with it."""
+    gpus = _other_owner(sky) and not sky.accelerators and named_by(sky.instance_type or "")
+    if not gpus:
+        return sky
+    notes.append(f"resources.accelerators is {gpus}, going by the instance type's name")
+    return sky.model_copy(update={"accelerators": gpus})
+
+
+def _instance_type(sky: SkyCandidate, notes: list[str]) -> list[str]:
+    if sky.instance_type and (whose := _other_owner(sky)):
         notes.append(
             f"resources.instance_type: {shown(sky.instance_type)} is {whose} and was left out; "
             "ask for its accelerators, cpus and memory"
@@ -284,9 +307,10 @@ def _needs(sky: SkyCandidate, notes: list[str]) -> dict[str, float]:
         notes.append("resources: cpus and memory that the task leaves open are SkyPilot's defaults")
     else:
         memory = _size("memory", sky.memory, notes)
-    if not sky.disk_size:
+    disk_size = _size("disk_size", sky.disk_size, notes)
+    if not disk_size and not _is_pod(sky):
+        disk_size = _DEFAULT_DISK_GB
         notes.append(f"resources.disk_size is SkyPilot's default of {_DEFAULT_DISK_GB} GB")
-    disk_size = _size("disk_size", sky.disk_size, notes) or _DEFAULT_DISK_GB
     return {"cpus": cpus, "memory": memory, "disk_size": disk_size}
 
 
@@ -316,7 +340,7 @@ def _image(candidates: list[SkyResources], notes: list[str]) -> tuple[str | None
                 "set resources.infra"
             )
         own_containers, own_machines = [], []
-        is_container = _parts(each)[0] in ("kubernetes", "vast")
+        is_container = _parts(each)[0] in _BOOT_IN_THE_CONTAINER
         for region, image in by_region.items():
             label = f"resources.image_id: {shown(image)}"
             if image.startswith("skypilot:"):
@@ -333,6 +357,19 @@ def _image(candidates: list[SkyResources], notes: list[str]) -> tuple[str | None
         containers += own_containers or [""]
         machines += own_machines or [""]
     return _only_image(containers, notes), _only_image(machines, notes)
+
+
+def _bootable(container: str, clouds: set[str], notes: list[str]) -> str | None:
+    label = f"resources.image_id: {shown(container)}"
+    if clouds == {"vast"} and re.match(r"(docker\.io/|nvcr\.io/)?nvidia/cuda[:@]", container):
+        notes.append(
+            f"{label} has no Python to start our agent, and was left out; the provider's image "
+            "is one of that family with Python, and its CUDA and Ubuntu may be other versions"
+        )
+        return None
+    for cloud in sorted(clouds.intersection(_BOOT_IN_THE_CONTAINER)):
+        notes.append(f"{label} needs bash and Python 3.11 or later on {cloud}")
+    return container
 
 
 def _only_image(images: list[str], notes: list[str]) -> str | None:

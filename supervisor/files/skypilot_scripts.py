@@ -17,6 +17,7 @@ from supervisor.files.skypilot_workdir import Workdir, without_comments
 _LENIENT = "set +e +o pipefail"
 # SkyPilot's shell is interactive. Root's .bashrc on Ubuntu returns at once unless PS1 is set.
 _BASHRC = "PS1='$ '; [ ! -f ~/.bashrc ] || source ~/.bashrc"
+_TRUST_NEW_HOSTS = r"printf '\nHost *\n  StrictHostKeyChecking accept-new\n' >> ~/.ssh/config"
 _BOUNDARY = "# The task's own script:"
 # Our scripts are on their shell's command line, where a search for a process would find them.
 _FROM_A_FILE = """\
@@ -70,19 +71,39 @@ _MISSING = {
     r"\b(?:singularity|apptainer|srun|sbatch|module load|kubectl)\b": (
         "is your cluster's software, which a cloud's machine does not have"
     ),
+    r"\bppa:[\w/.-]{1,100}": "must have packages for the image's Ubuntu, which may be a newer one",
+    r"\bcuda-compat-[\d-]{1,8}": "suits an older driver, and may keep CUDA from starting on ours",
+    r"\bdocker (?:run|compose)\b": (
+        "starts processes that get no save signal; name the image under container instead"
+    ),
     r"\b(?:sleep infinity|tail -f /dev/null)\b": (
         "never ends, so the machine is billed until you cancel; set policy.max_runtime"
     ),
 }
 
 
+def _ssh(mounts: Mounts) -> list[str]:
+    """SkyPilot turns off the question about a new host, to which a script cannot say yes."""
+    has_key = any(path == "~/.ssh" or path.startswith("~/.ssh/") for path in mounts.copies)
+    return [_TRUST_NEW_HOSTS] if has_key else []
+
+
 class Scripts:
-    def __init__(self, setup: str, run: str, workdir: Workdir, notes: list[str]) -> None:
+    def __init__(
+        self,
+        setup: str,
+        run: str,
+        envs: Mapping[str, str | None],
+        workdir: Workdir,
+        notes: list[str],
+    ) -> None:
         self._own = {"setup": setup, "run": run}
+        self._envs = envs
         self._workdir = workdir
         self._notes = notes
         self._unread: list[str] = []
-        # Each is a script without its comments, followed by the scripts that it calls.
+        # Each is a script without its comments, followed by the values of the variables that it
+        # uses, which may be commands, and by the scripts that it calls.
         self.setup_code = self._code(setup)
         self.run_code = self._code(run)
         self.code = f"{self.setup_code}\n{self.run_code}"
@@ -111,7 +132,7 @@ class Scripts:
             text = tools.adapt(key, self._own[key])
             return "\n".join([_LENIENT, *lines, *([_BOUNDARY, text] if text else [""])])
 
-        preparing = [*tools.packages(clones=bool(clone)), *clone, *mounts.setup]
+        preparing = [*tools.packages(clones=bool(clone)), *_ssh(mounts), *clone, *mounts.setup]
         if not (self._own["setup"] or preparing or tools.install):
             return None, script("run", [*link, *mounts.run])
         setup = script("setup", [*link, *preparing, *tools.paths, *tools.install])
@@ -119,6 +140,8 @@ class Scripts:
 
     def _code(self, script: str) -> str:
         code = without_comments(script)
+        used = dict.fromkeys(re.findall(r"\$\{?(\w+)", code))
+        code = "\n".join([code, *filter(None, map(self._envs.get, used))])
         called, missing = self._workdir.called_by(code)
         # One that the script downloads is an installer, which brings what it needs.
         fetched = " ".join(re.findall(r"\b(?:curl|wget)\b.*", code))

@@ -24,6 +24,12 @@ if ! command -v conda >/dev/null; then
 fi"""
 # With -a the function is exported, so that `conda activate` works in the scripts that it calls.
 _CONDA_FUNCTION = 'set -a; source "$(conda info --base)/etc/profile.d/conda.sh"; set +a'
+# GCP's default image has NVIDIA's Container Toolkit, but no engine.
+_GET_DOCKER = """\
+if ! command -v docker >/dev/null; then
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -y docker.io || exit
+fi"""
 # What an image of the task's choice may lack, with its package. SkyPilot adds most to any image.
 _PACKAGES = {
     "curl": "curl",
@@ -84,6 +90,8 @@ class Tools:
         if _names("(?<!run )(?<!/)torchrun", code) and not is_provided:
             self.install.append("command -v torchrun >/dev/null || pip install torch || exit")
             notes.append("the task calls torchrun without installing it, so setup installs torch")
+        if _names("docker (?:run|build|pull|login)", code) and not machine.has_container:
+            self.install.append(_GET_DOCKER)
         if _names("mpirun|mpiexec|horovodrun", code):  # SkyPilot's user is not root
             self.activate.append("export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1")
 

@@ -170,11 +170,11 @@ def _first_text(paths: Iterable[Path]) -> str | None:
 
 def _is_script(word: str) -> bool:
     is_setting = word.endswith(("/conda.sh", "/mamba.sh")) or word.startswith("/etc/")
-    return word.endswith(".sh") and not word.startswith("//") and not is_setting
+    return word[1:].endswith(".sh") and not word.startswith("//") and not is_setting
 
 
 def _is_requirements(word: str) -> bool:
-    return "requirements" in word and word.endswith(".txt")
+    return "requirements" in word and word.endswith((".txt", ".lock"))
 
 
 def _uses_git(scripts: str) -> bool:

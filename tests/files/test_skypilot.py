@@ -1,5 +1,7 @@
 """What `convert` makes of a task's keys. test_skypilot_scripts.py runs the converted scripts."""
 
+import re
+
 import pytest
 import yaml
 
@@ -143,6 +145,11 @@ def test_an_unquoted_boolean_is_passed_as_skypilot_passes_it(converted):
         ("accelerators: [RTX4090, H100]", "RTX4090:1 H100:1", "not known to be sold"),
         ("accelerators: [RTX3090, L4]", "RTX3090:1 L4:1", "if resources.infra names vast"),
         ("accelerators: RTX4090, infra: vast", "RTX4090:1", "a host can read its machine"),
+        ("accelerators: RTXPRO6000WS, infra: vast", "RTXPRO6000:1", "is called RTXPRO6000"),
+        ("infra: vast, instance_type: 2x-RTX_3090-32-65536", "RTX3090:2", "type's name"),
+        ("infra: lambda, instance_type: gpu_8x_a100_80gb_sxm4", "A100-80GB:8", "type's name"),
+        ("infra: nebius, instance_type: gpu-h100-sxm_8gpu-128vcpu-1600gb", "H100:8", "type's name"),
+        ("infra: runpod, instance_type: 4x_L40S_SECURE", "L40S:4", "type's name"),
         ("accelerators: V100, infra: oci", "V100:1", "Oracle Linux 9"),
         ("accelerators: A10G, infra: gcp", "A10G:1 L4:1", "not known to be sold on gcp"),
         ("accelerators: V100:2", "V100:2 L4:2", "needs a resources.image_id"),
@@ -165,6 +172,8 @@ def test_gpus_get_our_names_and_the_nearest_that_are_sold(converted, resources, 
         ("cloud: runpod, image_id: 'team/torch:2.4'", "team/torch:2.4", None),
         ("infra: k8s, image_id: team/torch", "team/torch", None),
         ("infra: vast, image_id: team/torch", "team/torch", None),
+        ("infra: vast, image_id: 'docker:nvidia/cuda:12.4.1-base-ubuntu22.04'", None, None),
+        ("infra: aws, image_id: 'docker:nvidia/cuda:12.4.1'", "nvidia/cuda:12.4.1", None),
         ("image_id: 'ubuntu:24.04'", "ubuntu:24.04", None),
         ("image_id: {docker: team/torch, us-east-1: ami-1}", "team/torch", "ami-1"),
         ("cloud: nebius, image_id: ubuntu22.04-cuda12", None, None),
@@ -215,15 +224,45 @@ def test_a_stand_in_is_one_that_the_tasks_torch_can_drive(converted, pin, gpu):
     assert str(job.resources.accelerators[1]) == gpu
 
 
-def test_results_that_go_to_a_copied_bucket_are_named(converted):
-    _, notes = converted("""
-        file_mounts: {/b: {source: "s3://b"}}
-        run: train --data /b/data --output_dir=/b/runs --out /big
+@pytest.mark.parametrize(
+    ("mount", "options", "kept", "lost"),
+    [
+        ("{source: 's3://b'}", "--output_dir=/b/runs --out /big", "/b/runs", []),
+        ("{source: 's3://b'}", "--out /b/a/$ID/x --save-dir /b/c", "/b/a", ["/b/c"]),
+        ("{source: 's3://b'}", "--out /b/a/scores.json", "/b/a", []),
+        ("{source: 's3://b'}", "$OPTIONS", "/b/v1.5", []),
+        ("{source: 's3://b'}", "--out /b/scores.json", None, ["/b/scores.json"]),
+        ("'s3://b'", "--out /b/runs", None, ["/b/runs"]),
+    ],
+)
+def test_results_in_a_bucket_that_is_read_are_kept_or_named(converted, mount, options, kept, lost):
+    job, notes = converted(f"""
+        envs: {{OPTIONS: --out /b/v1.5}}
+        file_mounts: {{/b: {mount}}}
+        run: train --data /b/data {options}
     """)
-    assert [line for line in notes.splitlines() if "would be lost" in line] == [
-        "run: '/b/runs' lies in a copy, and would be lost; "
-        'write "$CHECKPOINT_DIR" or "$OUTPUT_DIR" in its place'
-    ]
+    assert job.file_mounts == {"/b": "s3://b"}
+    assert re.findall("'(.*)' is a link to sky_checkpoint", notes) == ([kept] if kept else [])
+    assert re.findall("'(.*)' lies in a copy, and would be lost", notes) == lost
+
+
+@pytest.mark.parametrize(
+    ("gpus", "picked", "kept"),
+    [("L4", "1", None), ("L4:4", "3,4", None), ("L4:4", "2,3", "2,3"), ("L4", "", "")],
+)
+def test_a_card_that_the_machine_will_not_have_is_not_picked(converted, gpus, picked, kept):
+    job, notes = converted(f"""
+        resources: {{accelerators: "{gpus}"}}
+        envs: {{CUDA_VISIBLE_DEVICES: "{picked}"}}
+        run: x
+    """)
+    assert job.envs.get("CUDA_VISIBLE_DEVICES") == kept
+    assert ("CUDA_VISIBLE_DEVICES was left out" in notes) == (kept is None)
+
+
+def test_a_pod_asks_for_no_more_disk_than_the_task_did(converted):
+    assert "disk_size" not in converted("run: x\nresources: {infra: k8s}")[1]
+    assert converted("run: x\nresources: {infra: k8s, disk_size: 20}")[0].resources.disk_size == 20
 
 
 def test_a_registrys_user_may_be_given_when_converting(converted):
@@ -290,7 +329,12 @@ def test_choices_merge_and_inherit_and_the_widening_is_named(converted):
         ("workdir: $W\nenvs: {W: ''}", "--env W=VALUE"),
         ("volumes: {/data: corpus}", "volumes: '/data' was left out"),
         ("resources: {cloud: lambda, instance_type: gpu_1x}", "'gpu_1x' is another cloud's"),
-        ("resources: {infra: slurm/a}", "that cluster's shared folders"),
+        ("resources: {infra: ssh/lab}", "those hosts' folders"),
+        ("resources: {infra: k8s}", "providers.kubernetes.volumes"),
+        ("resources: {infra: k8s, image_id: team/a}", "Python 3.11 or later on kubernetes"),
+        ("setup: add-apt-repository ppa:team/tools", "'ppa:team/tools' must have packages"),
+        ("setup: apt install cuda-compat-12-4", "suits an older driver"),
+        ("setup: docker run a", "no save signal"),
         ("secrets: {A: ''}", "may not be empty"),
         ("file_mounts: {/d: 'r2://b'}", "'/d' was left out"),
         ("file_mounts: {/data: {name: b}}", "no source to copy"),

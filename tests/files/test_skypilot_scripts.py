@@ -11,7 +11,7 @@ from supervisor.files.job import load_job
 from supervisor.files.skypilot import convert
 from workers.agent.command import BASH, for_bash
 
-TOOLS = "bash cat chmod cp dirname git ln mkdir printenv rm rmdir touch uname"
+TOOLS = "bash cat chmod cp dirname git ln mkdir mv printenv rm rmdir touch uname"
 # Stand-ins for what would download something. Each leaves what the real one leaves.
 PIP = """
 [ "$1 $2 $3 $5 $7" = "-m pip install --target uv" ] || exit 9
@@ -48,6 +48,8 @@ class Machine:
             ignore = shutil.ignore_patterns(".git")
             shutil.copytree(self.job.workdir, self.workdir, dirs_exist_ok=True, ignore=ignore)
         for path, source in self.job.file_mounts.items():
+            if "://" in source:
+                continue  # a test that needs a bucket's files makes them
             copy = shutil.copytree if os.path.isdir(source) else shutil.copy
             copy(source, self.workdir / path.replace("~", str(self.home)))
         return self
@@ -182,6 +184,29 @@ def test_a_torchrun_that_came_with_another_clouds_image_is_installed(machine):
     assert machine.convert("setup: pip install .\nrun: torchrun a.py").setup() == ["install ."]
 
 
+def test_docker_is_installed_where_the_image_has_none(machine):
+    machine.program("apt-get", 'echo "$*"')
+    assert machine.convert("run: docker run a").setup() == ["update -qq", "install -y docker.io"]
+    machine.program("docker", "")
+    assert machine.setup() == []
+
+
+@pytest.mark.skipif(not shutil.which("ssh"), reason="needs ssh")
+def test_a_task_that_brings_an_ssh_key_is_not_asked_about_a_new_host(machine):
+    (machine.root / "bin/ssh").symlink_to(shutil.which("ssh"))
+    (machine.project / "keys").mkdir()
+    (machine.project / "keys/config").write_text("Host mine\n  User me")
+    # With -G, ssh prints its settings for the host and does not connect.
+    machine.convert("file_mounts: {~/.ssh: keys}\nrun: ssh -F ~/.ssh/config -G mine").setup()
+    assert {"user me", "stricthostkeychecking accept-new"} <= set(machine.run())
+
+
+def test_a_script_that_a_variable_names_is_read_too(machine):
+    machine.program("mpirun", "echo $OMPI_ALLOW_RUN_AS_ROOT")
+    (machine.project / "train.sh").write_text("mpirun a")
+    assert machine.convert("workdir: .\nenvs: {S: train.sh}\nrun: bash ${S}").run() == ["1"]
+
+
 def test_mpi_may_run_as_root(machine):
     machine.program("mpirun", "echo $OMPI_ALLOW_RUN_AS_ROOT$OMPI_ALLOW_RUN_AS_ROOT_CONFIRM")
     assert machine.convert("run: mpirun -np 8 train").run() == ["11"]
@@ -262,6 +287,22 @@ def test_setup_may_write_to_the_checkpoint_mount(machine, rest):
     machine.setup()
     machine.run()
     assert (machine.workdir / machine.job.checkpoint.dir / "a/last.pt").exists()
+
+
+@pytest.mark.parametrize("earlier", [[], ["old"]])
+def test_results_in_a_bucket_that_is_also_read_are_in_the_checkpoint(machine, earlier):
+    task = """
+        file_mounts: {~/b: {source: "s3://b"}}
+        run: train() { cp ~/b/data $2/new; }; train --out ~/b/runs
+    """
+    (machine.home / "b").mkdir()
+    (machine.home / "b/data").touch()
+    for name in earlier:
+        (machine.home / "b/runs" / name).mkdir(parents=True)
+    machine.convert(task).setup()
+    machine.setup()
+    machine.run()
+    assert sorted(os.listdir(machine.workdir / machine.job.checkpoint.dir)) == ["new", *earlier]
 
 
 def test_other_mounts_that_are_written_to_lead_to_the_outputs(machine):
