@@ -70,6 +70,7 @@ def calls(tmp_path_factory):
         provider.offers(pool.region, Needs(accelerators=(Accelerator("T4", 1),)))
         for instance in ("terminated", "evicted", "finished"):
             launch(provider, pool, instance)
+        launch(provider, pool, "queued", market="flex")
         provider.terminate(pool, "terminated")
         cloud.kill("evicted")
         settings = provider.guest(pool, "finished").settings
