@@ -10,8 +10,10 @@ import sys
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from itertools import repeat
 
-from tests.faults.world import simulate
+from tests.faults.scheduler import TRAITS
+from tests.faults.world import Bias, simulate
 
 SEEDS_NAMED = 8
 
@@ -21,9 +23,9 @@ def collect_less_often():
     gc.set_threshold(50_000)
 
 
-def run_one(seed):
+def run_one(seed, bias):
     began = time.process_time()
-    world, broken = simulate(seed)
+    world, broken = simulate(seed, bias)
     counts = Counter({f"fault: {name}": n for name, n in world.faults.counts.items()})
     counts.update(f"job: {record.job.state}" for record in world.checks.records.values())
     counts["machines"] = len(world.cloud.vms)
@@ -33,17 +35,17 @@ def run_one(seed):
     return seed, broken, counts, time.process_time() - began
 
 
-def replay(seed):
-    world, broken = simulate(seed)
+def replay(seed, bias):
+    world, broken = simulate(seed, bias)
     print(*world.timeline.story(), f"seed {seed}: {broken or 'every promise was kept'}", sep="\n")
     return broken
 
 
-def run_many(seeds, processes):
+def run_many(seeds, bias, processes):
     began, cpu_s = time.monotonic(), 0.0
     totals, failures = Counter(), defaultdict(list)
     with ProcessPoolExecutor(processes, initializer=collect_less_often) as pool:
-        for seed, broken, counts, took_s in pool.map(run_one, seeds, chunksize=20):
+        for seed, broken, counts, took_s in pool.map(run_one, seeds, repeat(bias), chunksize=20):
             totals.update(counts)
             cpu_s += took_s
             if seed % 1000 == 999:
@@ -69,10 +71,14 @@ def main():
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--replay", type=int, metavar="SEED")
+    parser.add_argument(
+        "--trait", action="append", default=[], choices=TRAITS, help="of every seed's provider"
+    )
     options = parser.parse_args()
+    bias = Bias(traits=tuple(options.trait))
     if options.replay is not None:
-        return replay(options.replay)
-    return run_many(range(options.first, options.first + options.seeds), options.processes)
+        return replay(options.replay, bias)
+    return run_many(range(options.first, options.first + options.seeds), bias, options.processes)
 
 
 if __name__ == "__main__":

@@ -122,10 +122,27 @@ class Agent:
         return None
 
     def _boot(self):
-        if self._main:
+        if self._main and (not self.vm.may_have_twin or self._claim()):
             self.running, self._online_at = True, self.clock()
             self.report = replace(self.report, sequence=self.report.sequence + 1)
             self.poke()
+
+    def _claim(self):
+        cloud, key = self._world.cloud, protocol.claim_key(self.vm.instance)
+        if not self.is_online():
+            self._timeline.after(10, self._boot)
+        elif self._world.bucket.create(key, self.vm.cloud_id.encode()):
+            cloud.put_first(self.vm)
+            return True
+        else:
+            self._timeline.after(5, lambda: cloud.remove_from_inside(self.vm))
+        return False
+
+    def _count_down(self):
+        end = self.control.run_ends.get(self.vm.instance)
+        if end and self.reached(end.notice_at):
+            now = self.clock()
+            self.hear(protocol.Notice(kind="eviction", seen_at=now, deadline=end.at, planned=True))
 
     def _turn(self):
         if not self.running:
@@ -135,6 +152,7 @@ class Agent:
             next(self.uploads, None)  # a write that was waiting may land before any news is read
         if self.is_online():
             self._read_control()
+        self._count_down()
         next(self._main, None)
         if self.uploads:
             next(self.uploads, None)

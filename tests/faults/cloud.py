@@ -18,6 +18,8 @@ POOLS = (
     base.Pool(NAME, "west", "west-a", "gpu"),
 )
 ON_DEMAND_PRICE = 36.0  # a cent a second
+FLEX_PRICE = 20.0
+FIXED_PRICES = {"flex": FLEX_PRICE, "on-demand": ON_DEMAND_PRICE}
 
 
 class Vm:
@@ -28,7 +30,8 @@ class Vm:
         self.listed_alive_until = math.inf
         self.state = "alive"
         self.evicted = self.unreachable = False
-        self.ended_at = None
+        self.ended_at = self.ends_at = None
+        self.was_queued = self.may_have_twin = False
         self.stop_asked_at = self.billed_until = math.inf
         self.reclaimed = False  # evicted before we ended it, which may make it free
         self.agent = None
@@ -39,6 +42,7 @@ class Vm:
 class Cloud(base.Provider):
     name = NAME
     listing_lag_s = LISTING_LAG_S
+    longest_run_s = 0  # of a flex machine, where those are sold
 
     def __init__(self, world):
         self._world, self._timeline, self._random = world, world.timeline, world.random
@@ -54,6 +58,7 @@ class Cloud(base.Provider):
         self._left_state = random.choice(("gone", "gone", "stopped"))
         self._has_events = random.random() < 0.4
         self.vms = {}
+        self.twins = []  # machines whose instance id another holds in `vms`
         self.dry = set()  # pools with no spot
         self.quota = math.inf
         self.failing = set()  # "launch", "list", "terminate", "self-removal", "offers"
@@ -101,20 +106,29 @@ class Cloud(base.Provider):
             raise error("the API is having a bad day")
         if vm := self.vms.get(request["instance"]):
             return self._describe(vm, "alive")
+        return self._admit(pool, request)
+
+    def _admit(self, pool, request):
         if request["market"] == "spot" and pool in self.dry:
             raise base.NoCapacity("none left")
         if len(self.existing()) >= self.quota:
             raise base.QuotaExceeded("at the limit", "provider")
+        return self._describe(self._start(pool, request), "alive")
+
+    def _start(self, pool, request):
         vm = self.create(request["instance"], request["job"], pool, request["market"])
-        vm.version = request["version"]
-        vm.agent = Agent(self._world, vm)
+        self._install(vm, request)
         self._world.checks.created(vm)
-        return self._describe(vm, "alive")
+        return vm
+
+    def _install(self, vm, request):
+        vm.version, vm.may_have_twin = request["version"], request.get("may_have_twin", False)
+        vm.agent = Agent(self._world, vm)
 
     def machines(self, region):
         self._may_fail("list")
         now, machines = self._timeline.now, []
-        for vm in self.vms.values():
+        for vm in self.with_twins():
             state = "alive" if now < vm.listed_alive_until else vm.state
             shown = vm.listed_from <= now and (state != "gone" or self._lists_the_gone)
             if shown and vm.pool.region == region:
@@ -123,8 +137,12 @@ class Cloud(base.Provider):
 
     def terminate(self, pool, instance, *, abrupt=False):
         self._may_fail("terminate")
-        vm = self.vms.get(instance)
-        if vm is None or vm.state == "gone" or self._timeline.now < vm.listed_from:
+        vms = [vm for vm in self.with_twins() if vm.instance == instance and vm.state != "gone"]
+        gone = [self._terminate(vm, abrupt) for vm in vms]
+        return bool(gone) and all(gone)
+
+    def _terminate(self, vm, abrupt):
+        if self._timeline.now < vm.listed_from:
             return False
         self._world.checks.terminating(vm)
         if vm.unreachable:
@@ -147,6 +165,17 @@ class Cloud(base.Provider):
     def existing(self):
         return [vm for vm in self.vms.values() if vm.state != "gone"]
 
+    def with_twins(self):
+        return [*self.vms.values(), *self.twins]
+
+    def put_first(self, vm):
+        """Of two with one id, faults and checks follow the one that has claimed it."""
+        if vm in self.twins:
+            self.twins[self.twins.index(vm)], self.vms[vm.instance] = self.vms[vm.instance], vm
+
+    def queued(self):
+        return []
+
     def running(self):
         return [vm for vm in self.vms.values() if vm.state == "alive"]
 
@@ -162,8 +191,8 @@ class Cloud(base.Provider):
         if until < start or waived:
             return 0
         end = max(end, start + self.billing.minimum_s)
-        if vm.market == "on-demand":
-            return (end - start) * ON_DEMAND_PRICE / 3600
+        if vm.market in FIXED_PRICES:
+            return (end - start) * FIXED_PRICES[vm.market] / 3600
         changes = self.price_changes[vm.pool]
         lapses = [*(rise_counts_from(at) for at, _ in changes[1:]), math.inf]
         quotes = [(at, lapse, price) for (at, price), lapse in zip(changes, lapses, strict=True)]
@@ -251,4 +280,5 @@ class Cloud(base.Provider):
             state=state,
             evicted=vm.reclaimed if over else None,
             ended_at=vm.ended_at if over else None,
+            ends_at=vm.ends_at,
         )

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from supervisor.alerts.outbox import Outbox
 from supervisor.core.admission import allowances, parents, permits
 from supervisor.core.admission.shares import Tally
-from supervisor.core.jobs import attempts, budget, deadline, paging, room, steering
+from supervisor.core.jobs import attempts, budget, deadline, moves, paging, queues, room, steering
 from supervisor.core.machines import billing, launches
 from supervisor.core.observations import Gone, Resume
-from supervisor.daemon.reconcile import agent_reports, reconciler
-from supervisor.daemon.reconcile.launch_requests import RequestBuilder
+from supervisor.daemon.reconcile import agent_reports, launch_requests, reconciler
+from supervisor.daemon.reconcile.launch_requests import RequestBuilder, launches_prefix
 from supervisor.daemon.reconcile.performer import Performer
 from supervisor.daemon.reconcile.reconciler import Reconciler
 from supervisor.daemon.sources import heartbeats
@@ -31,6 +31,8 @@ from workers.storage.checkpoints.store import CheckpointStore, History
 BUGS = {}
 SINGLE = {"num_nodes": 1, "checkpoint": {"keep": 3}}
 ONE_AT_A_TIME = {"faults": ("eviction",), "limits": {"total": {"machines": 1}}, "job": SINGLE}
+ON_TIME = {"work": "400s", "deadline": "700s"}
+FLEX = {"market": "flex", "work": "700s"}
 CUT_OFF = {
     "faults": ("price_change",),
     "lasting_s": 900,
@@ -224,7 +226,7 @@ def an_interrupted_submit_is_never_finished(patch):
     patch(Submits, "all_open", lambda submits: [])
 
 
-@breaks("late", faults=("drought",), job={"policy": {"work": "400s", "deadline": "700s"}})
+@breaks("late", faults=("drought",), job={"policy": ON_TIME})
 def a_deadline_never_buys_on_demand(patch):
     patch(deadline, "plan", lambda step: None)
 
@@ -290,6 +292,69 @@ def the_agent_is_not_told_of_going_back(patch):
 
     def publish(performer, job):
         return original(performer, replace(job, orders=replace(job.orders, rewind=None)))
+
+    patch(Performer, "_publish", publish)
+
+
+@breaks("sent twice", faults=("cloud_outage",), traits=("no tokens",))
+def a_launch_with_no_token_is_replayed(patch):
+    original = Performer._launch
+
+    def launch(performer, record, instance, **named):
+        performer._bucket.delete([f"{launches_prefix(record.job.id)}{instance.id}.json"])
+        return original(performer, record, instance, **named)
+
+    patch(Performer, "_launch", launch)
+
+
+@breaks("second machine", faults=("eviction",), traits=("no tokens",))
+def an_agent_is_not_told_that_it_may_have_a_twin(patch):
+    original = launch_requests.start_of
+    patch(launch_requests, "start_of", lambda *given: original(*given) | {"may_have_twin": False})
+
+
+@breaks("leaked", faults=("drought",), lasting_s=10**6, acts=("cancel",), traits=("queues",))
+def a_queued_request_is_forgotten_and_not_withdrawn(patch):
+    original = Performer._terminate
+
+    def terminate(performer, instance):
+        return (original if instance.exists else _assume_gone)(performer, instance)
+
+    patch(Performer, "_terminate", terminate)
+    patch(launches, "_adopt_stray", lambda *_: None)
+
+
+@breaks("billed for nothing", faults=("drought",), traits=("queues",))
+def a_queued_request_is_taken_for_a_machine(patch):
+    patch(launches, "_on_queued", lambda step, instance, seen: launches.presume(step, instance, 0))
+
+
+@breaks("billed for nothing", faults=("drought",), traits=("queues",))
+def the_time_in_a_queue_is_billed(patch):
+    def date_start(step, instance, at):
+        instance.launched_at = instance.requested_at
+
+    patch(launches, "_date_start", date_start)
+
+
+@breaks("page not sent", faults=("drought",), lasting_s=3000, traits=("queues",), job=SINGLE)
+def a_queued_request_ends_a_drought(patch):
+    original = paging._lacks_capacity
+    patch(paging, "_lacks_capacity", lambda step: not step.job.instances and original(step))
+
+
+@breaks("late", faults=("drought",), lasting_s=3000, traits=("queues",), job={"policy": ON_TIME})
+def a_deadline_waits_for_a_queue(patch):
+    patch(queues, "_patience_ends_at", lambda step, instance: step.now + 3600)
+    patch(moves, "reason_to_give_up", lambda step, cohort: None)
+
+
+@breaks("cut off", faults=("redis_outage",), lasting_s=600, traits=("flex",), job={"policy": FLEX})
+def the_agent_is_not_told_when_its_run_ends(patch):
+    original = Performer._publish
+
+    def publish(performer, job):
+        return original(performer, replace(job, orders=replace(job.orders, run_ends=())))
 
     patch(Performer, "_publish", publish)
 

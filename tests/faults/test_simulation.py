@@ -13,6 +13,7 @@ from tests.faults.world import simulate
 
 QUICK_SEEDS = 200
 SEEDS_TO_CATCH_A_BUG = 1000  # the search ends at the first, which is nearly always among a few
+OF_NEWER_PROVIDERS = ("a request expires", "a request is withdrawn", "runs near their end", "twins")
 
 
 def test_every_promise_is_kept_under_faults():
@@ -30,7 +31,7 @@ def test_every_promise_is_kept_under_faults():
                 uses.update(itertools.compress(("after", "limits", "new code"), features))
             if record.job.outcome == "succeeded" and len(record.job.past_attempts) > 1:
                 shapes.add((spec.min_nodes, spec.max_nodes, spec.group is not None))
-    assert set(faults) > {*STRIKES, "calls that hung"}
+    assert set(faults) > {*STRIKES, "calls that hung", *OF_NEWER_PROVIDERS}
     assert uses == {"after", "limits", "new code"}
     assert shapes >= {(1, 1, False), (1, 1, True), (3, 3, False), (2, 3, False)}
 

@@ -9,6 +9,7 @@ from supervisor.daemon.errors import RequestError
 from supervisor.daemon.operations import changes, commands, submission
 from supervisor.daemon.operations.versions import NewFile
 from supervisor.files.job import JobFile
+from tests.faults.scheduler import SHORT_RUN_S
 from tests.faults.training import Workload
 from workers.storage.checkpoints.errors import NothingStored
 from workers.storage.checkpoints.store import CheckpointStore
@@ -17,6 +18,7 @@ PAGE_AFTER_S = 120
 RAISED_BUDGET = 40
 NO_UPLOADS = submission.Uploads(None, {})
 CHANGES = ("update_code", "update_policy", "cancel", "resume_with_code", "resume_at")
+FLEX_POLICIES = ({"market": "flex"}, {"flex_after": "0s"}, {"flex_after": "60s"})
 SHAPES = (
     {},
     {},
@@ -107,10 +109,12 @@ class Operator:
 
     def workload(self, job):
         random = self._random
+        # A job that saves nothing within a run could never finish.
+        must_save = self._world.cloud.longest_run_s == SHORT_RUN_S
         return Workload(
             work_s=job.spec.work_s or random.uniform(100, 600),
             saves=random.randint(0, 3),
-            saves_when_asked=random.random() < 0.6,
+            saves_when_asked=random.random() < 0.6 or must_save,
             hangs_without_peers=random.random() < 0.5,
             crashes_left=random.choice((0, 0, 0, 0, 1, 2)),
             setup_failures_left=int(random.random() < 0.05),
@@ -134,6 +138,8 @@ class Operator:
         ):
             if random.random() < chance:
                 policy |= options
+        if "flex" in self._world.traits:
+            policy |= random.choice(FLEX_POLICIES)
         checkpoint = {"keep": random.choice((1, 1, 3))}
         fixed = self._world.bias.job
         shape = {} if {"array", "num_nodes"} & set(fixed) else random.choice(SHAPES)

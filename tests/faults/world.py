@@ -25,6 +25,7 @@ from tests.faults.faults import Faults
 from tests.faults.memory_bucket import MemoryBucket
 from tests.faults.memory_file import MemoryFile
 from tests.faults.memory_store import MemoryRedis
+from tests.faults.scheduler import TRAITS, Scheduler
 from tests.faults.threads import virtual_locks
 from tests.faults.timeline import Timeline, Violation
 from tests.faults.training import Training
@@ -56,6 +57,7 @@ LIMITS = (
 IDLE_S = 150
 WATCH_S = 120  # a longer gap between looks at the heartbeats would pass for a hang
 DEAL_S = 20  # members spend their allowances with no news
+QUEUE_S = 30  # a budget needs to hear that a request is still waiting
 NOTICE_S = 400  # for a healthy controller to notice and page what is wrong
 PROGRESS_LIMIT_S = 7200  # for each submission, since they may have to take turns
 
@@ -70,6 +72,7 @@ class Bias(NamedTuple):
     acts: tuple[str, ...] = ()  # of the operator
     limits: Mapping[str, object] = {}  # of the configuration
     pipeline: bool = False  # each submission waits for an earlier one
+    traits: tuple[str, ...] = ()  # of the provider, from `scheduler.TRAITS`
 
 
 UNBIASED = Bias()
@@ -90,7 +93,8 @@ class World:
         self.redis = MemoryRedis(lambda: self.timeline.now)
         self.bucket.on_write, self.bucket.before_list = self._on_write, self._before_list
         self.redis.on_save = self._on_save
-        self.cloud = Cloud(self)
+        self.traits = bias.traits or self._draw_traits()
+        self.cloud = Scheduler(self, self.traits) if self.traits else Cloud(self)
         self.faults = Faults(self)
         self.pipeline = self.draws(0.2) or bias.pipeline
         self.takes_turns = self.pipeline or bool(self.limits)
@@ -138,12 +142,20 @@ class World:
 
     def draws(self, chance):
         """Whether this seed has a use that only some have. With a bias it has just those named."""
-        return self.bias == UNBIASED and self.usage.random() < chance
+        return self.bias._replace(traits=()) == UNBIASED and self.usage.random() < chance
+
+    def _draw_traits(self):
+        dice = random.Random(f"provider {self.seed}")
+        if self.bias != UNBIASED or dice.random() >= 1 / 3:
+            return ()
+        return tuple(dice.sample(TRAITS, dice.randint(1, len(TRAITS))))
 
     def rest_s(self, duty):
         """How long a duty with no news may skip its ticks."""
         if duty == "heartbeats" and not self.checks.is_all_over():
             return WATCH_S
+        if duty.startswith("listing") and self.cloud.queued():
+            return QUEUE_S
         jobs = (record.job for record in self.checks.records.values())
         if duty == "groups" and any(job.group_budget and not job.outcome for job in jobs):
             return DEAL_S
@@ -168,7 +180,7 @@ class World:
         self.troubles.note(CONTROLLER, 0 if self.daemons else delay_s)
 
     def agents(self):
-        return [vm.agent for vm in self.cloud.vms.values() if vm.agent and vm.agent.running]
+        return [vm.agent for vm in self.cloud.with_twins() if vm.agent and vm.agent.running]
 
     def task(self, job, version):
         return self._tasks[protocol.task_key(job, version)]

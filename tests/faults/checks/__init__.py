@@ -10,6 +10,7 @@ from tests.faults.checks.machines import Machines
 from tests.faults.checks.outcomes import Outcomes
 from tests.faults.checks.pages import Pages
 from tests.faults.checks.quiet import Quiet
+from tests.faults.checks.requests import Requests
 from tests.faults.checks.spending import Spending
 from tests.faults.checks.versions import Versions
 from workers.storage import protocol
@@ -28,7 +29,8 @@ class Checks:
         self._pages = pages = Pages(world, self.records)
         self._quiet = quiet = Quiet(world)
         self._limits = limits = Limits(world, self.records)
-        versions = Versions(world, self.records)
+        self._versions = versions = Versions(world, self.records)
+        self._requests = requests = Requests(world, self.records)
 
         self.restore, self.started = checkpoints.restore, checkpoints.started
         self.committed = checkpoints.committed
@@ -40,11 +42,17 @@ class Checks:
         self.expecting_pages, self.bucket_is_out = pages.expecting, pages.bucket_is_out
         self.reconciling = quiet.reconciling
         self.created = limits.created
-        self.revising, self.running = versions.revising, versions.running
+        self.revising = versions.revising
+        self.withdrawing, self.run_ends = requests.withdrawing, requests.run_ends
+
+    def running(self, vm, number):
+        self._requests.running(vm)
+        self._versions.running(vm, number)
 
     def launching(self, job, instance):
         self.launch_calls += 1
         self._machines.launching(job, instance)
+        self._requests.launching(instance)
         self._quiet.launching(job)
 
     def recorded(self, data):
@@ -59,6 +67,7 @@ class Checks:
         self.records[job.id] = record
         self._quiet.recorded(job)
         self._limits.recorded(before and before.job, job)
+        self._requests.recorded(job)
         self._checkpoints.recorded(job)
         self._spending.recorded(before and before.job, job)
         if before:

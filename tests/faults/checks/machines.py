@@ -57,7 +57,9 @@ class Machines:
         return undisturbed or not held_up
 
     def left(self):
-        in_cloud = [vm.instance for vm in self._world.cloud.existing() if vm.agent]
+        cloud = self._world.cloud
+        in_cloud = [vm.instance for vm in cloud.with_twins() if vm.agent and vm.state != "gone"]
+        in_cloud += [request.instance for request in cloud.queued()]
         return in_cloud + [i.id for r in self._records.values() for i in r.job.instances]
 
     def demand_none_left(self):

@@ -54,5 +54,6 @@ class Quiet:
         waiting = [*held.due, *(job for job, queue in held.queues.items() if queue)]
         for prefix in (protocol.INBOX, protocol.HEARTBEATS):
             waiting += [entry.key for entry in self._world.bucket.list(prefix)]
-        if waiting:
+        # A claim outlives its machine by a week, in case a twin is slow to boot.
+        if waiting := [key for key in waiting if not key.endswith(".claim")]:
             raise Violation(f"not quiet: still waiting: {waiting}")

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 
 from supervisor.daemon.fleet.catalog import FRESH_S
-from tests.faults.cloud import ON_DEMAND_PRICE
+from tests.faults.cloud import FIXED_PRICES, ON_DEMAND_PRICE
 from tests.faults.timeline import Violation
 from tests.faults.troubles import CONTROLLER, LISTINGS, TERMINATIONS, WORKERS
 
@@ -130,10 +130,9 @@ class Spending:
 
     def _cost_of_a_start(self, job):
         spec = job.spec
-        on_spot = (spec.market, spec.on_demand_after_s, spec.deadline_at) == ("spot", None, None)
         start_s = max(self._cloud.billing.minimum_s, min(job.measures.boot_s, default=0))
-        return start_s * spec.max_nodes * self._dearest("spot" if on_spot else "on-demand") / 3600
+        return start_s * spec.max_nodes * max(map(self._dearest, spec.markets)) / 3600
 
     def _dearest(self, market):
         changes = (change for pool in self._cloud.price_changes.values() for change in pool)
-        return max(price for _, price in changes) if market == "spot" else ON_DEMAND_PRICE
+        return max(price for _, price in changes) if market == "spot" else FIXED_PRICES[market]
