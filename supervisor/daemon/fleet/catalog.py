@@ -92,8 +92,9 @@ def sighting(machine: base.Machine, offer: PoolOffer, asked_at: float) -> Launch
     )
     if machine.state != "queued":
         return seen
-    waiting = {"at": max(asked_at, machine.launched_at), "reason": machine.reason[:MAX_REASON]}
-    return Queued(**msgspec.structs.asdict(seen) | waiting)
+    fields = msgspec.structs.asdict(seen)
+    fields.update(at=max(asked_at, machine.launched_at), reason=machine.reason[:MAX_REASON])
+    return Queued(**fields)
 
 
 class Catalog:
