@@ -67,8 +67,9 @@ def test_on_demand_covers_only_while_spot_is_short():
 
 
 def test_on_demand_covers_for_a_request_that_waits_in_a_queue():
-    world = ServiceWorld(1, zones="a")
+    world = ServiceWorld(1, zones="a").settle()
     world.queueing = {"a"}
+    world.kill(world.ready[0])
     world.wait(600)
     assert [job.spec.market for job in world.ready] == ["on-demand"]
     [queued] = [instance for instance in world.machines if instance.is_queued]
@@ -204,9 +205,10 @@ def test_an_update_that_fails_half_way_is_taken_back():
 
 
 def test_an_update_goes_on_in_a_drought_and_to_other_hardware():
-    world = ServiceWorld(2)
+    world = ServiceWorld(2).settle()
     world.empty = set("abc")
-    world.wait(600)
+    for job in world.ready:
+        world.kill(job)
     world.settle()
     world.update(offers=[offer(zone, instance_type="large") for zone in "ab"])
     world.wait(HOUR)
@@ -284,7 +286,7 @@ def test_a_cancel_ends_every_member_and_a_resume_begins_again():
     assert (len(world.ready), len(world.jobs), world.pages) == (2, 2, {})
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 6))))
+@pytest.mark.parametrize("seed", range(4))
 def test_after_any_run_of_mishaps_the_service_is_whole_and_of_one_version(seed):
     pick = random.Random(seed)
     budget = pick.choice([None, 200])

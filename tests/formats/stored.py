@@ -136,7 +136,7 @@ def _leave_work_under_way(deployment):
         policy=PARKED["policy"] | {"budget": 1000},
     )
     for group in (sweep, service, revoked):
-        wait_for(lambda group=group: deployment.events(f"{group}m0", "refused"), "a refusal")
+        wait_for(lambda group=group: deployment.status(f"{group}m0")["refusals"], "a refusal")
     deployment.call("POST", f"/v1/jobs/{revoked}/cancel")
     deployment.wait_ended(revoked, "cancelled")
 
