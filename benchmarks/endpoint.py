@@ -104,12 +104,14 @@ def cpu_s(*processes: psutil.Process | None) -> float:
 
 
 async def carry_streams(route: Route, count: int, rate: float, chunks: int) -> str:
-    loop, ports, streams = asyncio.get_running_loop(), cycle(route.ports), []
+    loop, ports = asyncio.get_running_loop(), cycle(route.ports)
     asked = request(route, chunks, rate)
-    for _ in range(count):  # spread out, so that their chunks do not come in step
-        _, stream = await loop.create_connection(lambda: Stream(asked), "127.0.0.1", next(ports))
-        streams.append(stream)
-        await asyncio.sleep(0.003)
+
+    async def start(number: int) -> Stream:
+        await asyncio.sleep(number / count)  # over a second, so that chunks do not come in step
+        return (await loop.create_connection(lambda: Stream(asked), "127.0.0.1", next(ports)))[1]
+
+    streams = await asyncio.gather(*map(start, range(count)))
 
     def sample() -> tuple[float, int, float, float]:
         received = sum(len(stream.arrivals) for stream in streams)
