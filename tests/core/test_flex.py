@@ -107,9 +107,10 @@ def test_a_deadline_asks_for_flex_before_it_buys_on_demand_and_does_not_wait_for
     assert world.now < START + 2 * HOUR
 
 
-def test_a_deadline_keeps_a_flex_machine_where_it_would_leave_spot():
-    def after_a_long_gap(market):
-        world = Flex([pool()], market=market, work_s=10 * HOUR, deadline_at=START + 12 * HOUR)
+def test_a_deadline_keeps_a_flex_machine_that_outlasts_the_work_where_it_would_leave_spot():
+    def after_a_long_gap(market, run_s=WEEK):
+        policy = {"work_s": 10 * HOUR, "deadline_at": START + 12 * HOUR}
+        world = Flex([pool(longest_run_s=run_s)], market=market, **policy)
         world.start()
         world.boot()
         world.wait(1.9 * HOUR)
@@ -117,6 +118,7 @@ def test_a_deadline_keeps_a_flex_machine_where_it_would_leave_spot():
 
     assert after_a_long_gap("spot") == ["spot ready", "on-demand booting"]
     assert after_a_long_gap("flex") == ["flex ready"]
+    assert after_a_long_gap("flex", 8 * HOUR) == ["flex ready", "on-demand booting"]
 
 
 def test_the_end_of_a_run_is_a_notice_that_says_nothing_against_the_pool():

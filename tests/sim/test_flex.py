@@ -55,7 +55,7 @@ def with_flex(seed):
 
 def test_no_wait_and_no_end_of_a_run_makes_a_job_late():
     on_flex = 0
-    for seed in range(40):
+    for seed in (*range(40), 83, 166):  # the last two have a slow save at the end of a run
         drawn = with_flex(seed)
         run = default(drawn, 0)
         audit(drawn, run)

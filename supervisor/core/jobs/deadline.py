@@ -10,8 +10,8 @@ need, and the last of it is kept for one restart on on-demand with all unsaved w
     until `too_late`     leave even that, as one more eviction would make the job late
 
 Flex, where the job may use it, is waited for as spot is: nobody knows when a request will start.
-Once it has, it is not evicted, so the job keeps it past `last_call`. The end of its run is one more
-restart, which a launch before `spot_until` has left room for.
+A machine whose run outlasts the work is kept past `last_call`. Any other is sure to be taken, and
+is left as spot is.
 
 Each of these moments moves later whenever a checkpoint is committed. The work that is left counts
 at the speed of the on-demand machine that the job would fall back to, whatever it runs on now.

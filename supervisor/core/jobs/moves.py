@@ -13,6 +13,7 @@ from supervisor.core.machines import (
     estimates,
     placement,
     prices,
+    runs,
 )
 from supervisor.core.machines.estimates import Times
 from supervisor.core.machines.placement import Choice
@@ -43,23 +44,23 @@ def wanted(
     job, plan = step.job, deadline.plan(step)
     if prices.is_over_limit(job, members):
         return Move("the price has passed max_hourly_cost", [], pause=True)
+    is_exposed = _is_exposed(step, plan, attempt, members)
     if job.is_updating:
-        urgent = _to_safety(step, plan, spares) if attempt.market == "spot" else None
+        urgent = _to_safety(step, plan, spares) if is_exposed else None
         return urgent or _to_new_version(step, attempt, spares)
     may_move = may_interrupt(step, attempt)
+    may_flee = is_exposed and (may_move or not job.streaks.setup_failures)
+    move = _to_safety(step, plan, spares) if may_flee else None
+    if move or not may_move:
+        return move
     if attempt.market == "spot":
-        move = (
-            _to_safety(step, plan, spares) if may_move or not job.streaks.setup_failures else None
-        )
-        if move or not may_move:
-            return move
         return (
             _to_faster(step, plan, attempt, members, spares)
             or _on_advice(step, plan, attempt, members)
             or _off_dear_spot(step, members, spares)
             or _to_cheaper_spot(step, plan, attempt, members, spares)
         )
-    if job.checkpoint is None or not may_move:
+    if job.checkpoint is None:
         return None
     move = _to_faster(step, plan, attempt, members, spares)
     if move or job.spec.market == "on-demand":
@@ -68,6 +69,14 @@ def wanted(
     if plan and not spares and (why := _reason_to_wait(step, plan, attempt, members, cheap)):
         return Move(why, [], pause=True)
     return _to_cheaper_market(step, plan, attempt, members, spares, cheap)
+
+
+def _is_exposed(step: Step, plan: Plan | None, attempt: Attempt, members: list[Instance]) -> bool:
+    """Whether a deadline has to reckon with these machines being taken before the job is done."""
+    if plan is None or attempt.market == "on-demand":
+        return False
+    since = _working_since(attempt, plan.times)
+    return attempt.market == "spot" or not runs.outlast_the_work(step, members, since)
 
 
 def _to_new_version(step: Step, attempt: Attempt, spares: list[Instance]) -> Move:
@@ -411,7 +420,8 @@ def reason_to_give_up(step: Step, cohort: list[Instance]) -> str | None:
         if not (last and last.end == "moved" and cohort[0].id in last.members):
             return None
         return _reason_to_wait(step, plan, last, cohort, market.discounted(step), eagerness=2)
-    if cohort[0].market == "flex" and sum(i.exists for i in cohort) >= job.spec.min_nodes:
+    since = max(instance.requested_at for instance in cohort) + plan.times.restart_s
+    if len(cohort) >= job.spec.min_nodes and runs.outlast_the_work(step, cohort, since):
         return None  # it is as safe as on-demand, and further along
     step.wake_at(plan.last_call, plan.too_late)
     if step.reached(plan.last_call) and not step.reached(plan.too_late):

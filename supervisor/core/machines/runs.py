@@ -57,6 +57,17 @@ def give_notice(step: Step) -> None:
             evictions.on_notice(step, instance, notice)
 
 
+def outlast_the_work(step: Step, cohort: list[Instance], working_since: float) -> bool:
+    """Whether these are flex machines on which the job finishes before any is given notice."""
+    job, ends_of_runs = step.job, [_end_of(step, instance) for instance in cohort]
+    left_s = work.left_after_checkpoint_s(job)
+    if left_s is None or not cohort:
+        return False
+    pace = speed.assured(job, cohort[0].offer.hardware) * len(cohort) / job.spec.max_nodes
+    done_at = working_since + left_s / pace * (1 + estimates.WORK_ERROR)
+    return all(end and done_at <= end.notice_at for end in ends_of_runs)
+
+
 def _end_of(step: Step, instance: Instance) -> RunEnd | None:
     if instance.run_s is None or instance.launched_at is None or instance.terminating:
         return None
