@@ -1,4 +1,4 @@
-"""Which jobs may go to a host that can read its machines, and what the session's policy says."""
+"""Which jobs may go to a host that can read its machines, what it may write, and what is heard."""
 
 import json
 from unittest.mock import Mock
@@ -7,10 +7,14 @@ import pytest
 
 from providers.base import Misconfigured, Traits
 from supervisor.daemon.deployment import bucket_access
+from supervisor.daemon.fleet.bucket_access import BucketAccess
 from supervisor.daemon.fleet.session_policy import session_policy
 from supervisor.daemon.fleet.untrusted import UntrustedHosts
-from supervisor.files.config import Config
-from workers.storage.protocol import Caching, Mount, Task
+from supervisor.files.config import Config, UntrustedHostsSection
+from tests.support import stepped_daemon
+from tests.support.stepped_daemon import START, SteppedDaemon
+from workers.storage import protocol
+from workers.storage.protocol import Caching, Commit, Mount, Task
 
 ROLE = {"role_arn": "arn:aws:iam::123456789012:role/hosts"}
 S3 = {"bucket": "s3://training/spot", "bucket_options": {"region": "us-east-1"}}
@@ -93,3 +97,57 @@ def test_a_mount_of_every_jobs_data_is_refused(url):
 def test_a_star_in_a_mount_is_no_wildcard():
     policy = session_policy("s3://training", member(Mount(path="a", url="s3://*/j?bs/")), "m-1")
     assert "arn:aws:s3:::${*}/j${?}bs/*" in json.loads(policy)["Statement"][0]["Resource"]
+
+
+def test_outside_its_jobs_folder_a_machine_chooses_no_keys_name():
+    policy = json.loads(session_policy("s3://b", Task(job="j1", run=""), "j1-1"))
+    [writing] = [each for each in policy["Statement"] if "s3:PutObject" in each["Action"]]
+    keys = [arn.removeprefix("arn:aws:s3:::b/") for arn in writing["Resource"]]
+    shared = [key for key in keys if not key.startswith("jobs/j1/")]
+    assert shared == ["heartbeats/j1-1.json", "heartbeats/j1-1.claim"]
+
+
+@pytest.fixture
+def daemon(monkeypatch):
+    """Its job runs on an untrusted host, which writes nothing but its heartbeat."""
+    monkeypatch.setattr(stepped_daemon, "NAME", "vast")  # `infra` takes only a real one
+    monkeypatch.setattr(stepped_daemon.Cloud, "name", "vast")
+    broad = UntrustedHostsSection(allow_broad_access=True)
+    access = BucketAccess("s3://bucket", worker_options={"vast": {}}, untrusted_hosts=broad)
+    daemon = SteppedDaemon(access=access)
+    daemon.cloud.traits = Traits(is_untrusted=True)
+    daemon.cloud.room["zone0"] = 1
+    daemon.submit(resources={"infra": "vast"})
+    daemon.run(10, until=lambda: daemon.cloud.vms)
+    beat(daemon, sequence=1, ready_at=daemon.now)
+    return daemon
+
+
+def beat(daemon, **fields):
+    [name] = daemon.cloud.vms
+    report = protocol.Report(job=daemon.job_id, instance=name, sent_at=daemon.now, **fields)
+    daemon.bucket.put(protocol.heartbeat_key(name), protocol.encode(report))
+    daemon.run(5)
+
+
+def commit(**fields):
+    plain = {"attempt": 1, "sequence": 1, "name": "a", "size_bytes": 1}
+    return Commit(**plain | {"saved_at": START, "committed_at": START} | fields)
+
+
+def test_a_host_is_heard_through_its_heartbeat_alone(daemon):
+    assert daemon.job.attempt.number == 1
+    beat(daemon, sequence=2, attempt=1, started_at=daemon.now, commit=commit(), metrics={"a": 1e30})
+    assert (daemon.job.checkpoint.name, daemon.job.metrics) == ("a", {"a": 1e30})
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"size_bytes": 10**400}, {"saved_at": -1.7e308, "committed_at": 1.7e308}, {"saved_at": 1e12}],
+    ids=["size", "overflow", "date"],
+)
+def test_a_report_with_a_number_out_of_range_is_not_believed_and_blocks_nothing(daemon, fields):
+    beat(daemon, sequence=2, attempt=1, started_at=daemon.now, commit=commit(**fields))
+    assert daemon.job.checkpoint is None
+    beat(daemon, sequence=3, attempt=1, started_at=daemon.now, commit=commit())
+    assert daemon.job.checkpoint.size_bytes == 1

@@ -105,7 +105,7 @@ def test_a_machines_credentials_reach_its_own_job_and_what_it_mounts_and_nothing
     )
     own = ["checkpoints/blobs/1", "logs/v1/1", "metrics/1", "visits/g1-1-1/runs/1/output/0"]
     writable = [f"jobs/g1-1/{name}" for name in own]
-    writable += ["inbox/g1-1-1.7.json", "heartbeats/g1-1-1.json", "heartbeats/g1-1-1.claim"]
+    writable += ["heartbeats/g1-1-1.json", "heartbeats/g1-1-1.claim"]
     own = ["task.json", "task-2.json", "control.json", "launches/g1-1-2.json", "cache/key/claim"]
     own += ["renewals/g1-1-1.json", "visits/g1-1-1/orders/1", "visits/g1-1-2/runs/1/input/0"]
     readable = [f"jobs/g1-1/{name}" for name in own]
@@ -113,6 +113,7 @@ def test_a_machines_credentials_reach_its_own_job_and_what_it_mounts_and_nothing
     readable += ["jobs/j2/checkpoints/blobs/1"]
     hidden = ["jobs/g1-10/checkpoints/blobs/1", "jobs/g1-2/task.json", "jobs/j2/task.json"]
     hidden += ["inbox/g1-1-10.7.json", "heartbeats/g1-1-2.json", protocol.archive_key("b" * 64)]
+    hidden += ["inbox/g1-1-1.7.json", "heartbeats/g1-1-1.other"]
     hidden += ["records/g1-1/1.json", "deployment.json"]
     for key in (*writable, *readable, *hidden):
         everything.put(key, b"as it was")

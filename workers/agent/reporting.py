@@ -28,6 +28,7 @@ class Reporter:
     def __init__(self, bucket: Bucket, boot: Boot, path: Path) -> None:
         self._bucket = bucket
         self._path = path
+        self._uses_inbox = not boot.is_untrusted  # or else the controller polls the heartbeat
         self._changed = threading.Condition()
         self._heartbeat_s = Task(job=boot.job, run="").heartbeat_s
         self._masker = Masker([])
@@ -44,7 +45,8 @@ class Reporter:
         self.report = self._recall(boot)
         self._remember()
         threading.Thread(target=self._keep_beating, name="heartbeats", daemon=True).start()
-        threading.Thread(target=self._keep_delivering, name="reports", daemon=True).start()
+        if self._uses_inbox:
+            threading.Thread(target=self._keep_delivering, name="reports", daemon=True).start()
 
     def configure(
         self, heartbeat_s: float, masker: Masker, read_progress: Callable[[], float | None]
@@ -96,8 +98,10 @@ class Reporter:
         """Whether all that has been said so far reached the bucket in time."""
         with self._changed:
             sequence = self.report.sequence
+            for_inbox = sequence if self._uses_inbox else 0
             return self._changed.wait_for(
-                lambda: min(self._delivered, _sequence(self._heartbeat)) >= sequence, timeout_s
+                lambda: _sequence(self._heartbeat) >= sequence and self._delivered >= for_inbox,
+                timeout_s,
             )
 
     def close(self) -> None:

@@ -23,11 +23,18 @@ class _Rights:
         self.listed: defaultdict[str, list[str]] = defaultdict(list)  # prefixes, by bucket
 
     def allow(self, start: str, *, write: bool = False, listing: bool = False) -> None:
-        """The deployment's keys that begin so. S3 admits that one is missing only to a lister."""
+        """The deployment's keys that begin so."""
         pattern = f"{_literal(self._root + start)}*"
         (self.write if write else self.read).append(f"{self._bucket}/{pattern}")
         if listing:
-            self.listed[self._bucket].append(pattern)
+            self.allow_listing(start)
+
+    def allow_key(self, key: str) -> None:
+        self.write.append(f"{self._bucket}/{_literal(self._root + key)}")
+
+    def allow_listing(self, start: str) -> None:
+        """S3 admits that a key is missing only to a lister."""
+        self.listed[self._bucket].append(f"{_literal(self._root + start)}*")
 
     def allow_source(self, mount: protocol.Mount) -> None:
         if mount.archive:
@@ -68,9 +75,10 @@ def session_policy(
         rights.allow_source(mount)
     for folder in (*WRITABLE, f"visits/{instance}/runs/"):
         rights.allow(own + folder, write=True)
-    # The dot keeps instance 1 out of instance 10's keys.
-    rights.allow(f"{protocol.INBOX}{instance}.", write=True)
-    rights.allow(f"{protocol.HEARTBEATS}{instance}.", write=True, listing=True)
+    # No pattern where jobs share a folder: one name such as `a//b` fails every listing of it.
+    rights.allow_key(protocol.heartbeat_key(instance))
+    rights.allow_key(protocol.claim_key(instance))
+    rights.allow_listing(f"{protocol.HEARTBEATS}{instance}.")  # the dot tells 1 from 10
 
     def statement(actions: object, resources: list[str], **more: Any) -> dict[str, Any]:
         arns = [f"arn:{partition}:s3:::{resource}" for resource in dict.fromkeys(resources)]

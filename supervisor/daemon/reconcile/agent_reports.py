@@ -1,5 +1,6 @@
 """Turns what agents store into observations, on the controller's clock."""
 
+import msgspec
 import structlog
 
 from supervisor.core.observations import Noticed, Reported
@@ -11,6 +12,8 @@ TRUSTED_SKEW_S = 5  # buckets stamp objects to the second, and an upload takes t
 MAX_TEXT = 2000
 MAX_NOTES = 50
 MAX_FETCHES = 10
+MAX_SECONDS = 1e10  # as a date, the year 2286
+MAX_COUNT = 2**53
 
 log = structlog.get_logger()
 
@@ -28,7 +31,21 @@ def read_report(bucket: Bucket, entry: Entry, instance: str) -> Reported | None:
     if parts is None or (report.job, report.instance) != (parts[0], instance):
         raise protocol.BadRecord("it is not from the instance that its key names")
     skew_s = entry.modified_at - report.sent_at
-    return _observation(report, skew_s if abs(skew_s) > TRUSTED_SKEW_S else 0)
+    seen = _observation(report, skew_s if abs(skew_s) > TRUSTED_SKEW_S else 0)
+    # One that overflows would fail each decision for its job, and so keep its machine for ever.
+    if not _is_in_range(msgspec.to_builtins(msgspec.structs.replace(seen, metrics={}))):
+        raise protocol.BadRecord("it holds a time or a count that is out of range")
+    return seen
+
+
+def _is_in_range(value: object) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_in_range, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_in_range, value))
+    if isinstance(value, float):
+        return abs(value) <= MAX_SECONDS
+    return not isinstance(value, int) or abs(value) <= MAX_COUNT
 
 
 def last_report(bucket: Bucket, instance: str) -> Reported | None:

@@ -1,32 +1,20 @@
 """Urgent news from agents: one listing, however many jobs there are."""
 
-from collections.abc import Callable
-from typing import Protocol
-
 import structlog
 
 from supervisor.core.state import split_instance_id
-from supervisor.daemon.batches import Mapper
 from supervisor.daemon.reconcile.agent_reports import read_report
-from supervisor.daemon.state.mirror import Mirror, Rebuilding
+from supervisor.daemon.sources.untrusted_reports import REPOST_S, Parts, UntrustedReports
+from supervisor.daemon.state.mirror import Rebuilding
 from supervisor.daemon.state.records import job_of_instance
-from supervisor.daemon.state.store import Envelope, Store
+from supervisor.daemon.state.store import Envelope
 from workers.storage import protocol
-from workers.storage.bucket import Bucket, Entry
+from workers.storage.bucket import Entry
 
-REPOST_S = 30
 BATCH = 100
 JUNK_PREFIX = "junk/"
 
 log = structlog.get_logger()
-
-
-class Parts(Protocol):
-    bucket: Bucket
-    clock: Callable[[], float]
-    mirror: Mirror
-    store: Store
-    urgent_map: Mapper
 
 
 class InboxSource:
@@ -34,6 +22,7 @@ class InboxSource:
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
+        self._untrusted = UntrustedReports(parts)
         self._epoch: str | None = None
         self._posted_at: dict[str, float] = {}
 
@@ -62,6 +51,7 @@ class InboxSource:
                 [found for found in parts.urgent_map(self._read, batch) if found], began
             )
             self._posted_at |= {entry.key: began for entry in batch}
+        self._untrusted.tick()
         parts.store.set_heard_until(began, epoch)
 
     def _read(self, entry: Entry) -> tuple[str, Envelope] | None:
