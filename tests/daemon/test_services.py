@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytest
 
 from supervisor.core.admission.members import is_ready, status_of
+from supervisor.core.admission.service_state import Service
 from supervisor.core.observations import Amend
 from supervisor.daemon.errors import RequestError, WrongState
 from supervisor.daemon.operations import changes, commands, planning, submission
@@ -137,6 +138,19 @@ def test_each_replica_gets_the_secrets_under_its_own_key_and_a_new_secret_rolls_
     world.update({"T": "new"}, secrets=["T"], replicas=3)
     world.go_on(50)
     assert secrets() == [{"T": "new"}] * 3
+
+
+def test_an_update_in_the_moment_after_the_first_readiness_can_still_go_back():
+    world = World()
+    world.id = submission.submit(world.context, file(replicas=1), {}, NO_UPLOADS)
+    while not world.ready():
+        world.go_on(1)
+    admissions, group = world.context.admissions, world.target().group
+    reading = admissions.read(group)
+    admissions.append(reading.with_service(Service(wanted=1)), {})  # as before its next turn
+    world.update(run="serve better", replicas=1)
+    service = admissions.read(group).admission.service
+    assert (service.version, service.update.version) == (1, 2)
 
 
 def test_replicas_keep_to_the_limits():

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from supervisor.core.admission import services
 from supervisor.core.admission.groups import Group, member_id
+from supervisor.core.admission.members import is_ready
 from supervisor.core.admission.service_state import Service, Terms
 from supervisor.core.observations import Amend
 from supervisor.core.state import Event, Job
@@ -102,11 +103,14 @@ def _add(parts: Parts, group: Group, version: ServiceVersion, key: str | None) -
         if parts.service_versions.add(group.id, number, replace(version, terms=terms)):
             break
         number += 1
+    # The admission may not have seen the first ready replica yet, and it is worth going back to.
+    is_serving = any(map(is_ready, commands.find(parts, group.id).jobs))
     for _ in range(CONTENDED_RETRIES):
         reading = parts.admissions.read(group)
         service = reading.admission.service or Service()
         if service.newest_version >= number:
             return  # a write that seemed to fail has landed, or a later update has
+        service = replace(service, has_served=service.has_served or is_serving)
         if parts.admissions.append(reading.with_service(service.updated(number, key)), {}):
             return
     raise Contended
