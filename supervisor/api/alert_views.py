@@ -20,7 +20,7 @@ from supervisor.daemon.state.records import JobRecord, family_of, members_by_gro
 
 
 class Stake(BaseModel):
-    """Of an alert's jobs together. For a budget, of all the jobs that share it."""
+    """Of an alert's jobs together. For a budget or a service, of all the jobs that share it."""
 
     cost: float
     hourly_cost: float
@@ -127,6 +127,10 @@ class Briefing:
             if group := jobs[0].spec.group:
                 jobs = [member.job for member in self._members[group]]
                 budget = groups.shared_budget(jobs)
+        elif services := {job.spec.group or "" for job in jobs if job.service}:
+            # One member raises its service's alerts, and all of them are at stake.
+            others = [job for job in jobs if job.spec.group not in services]
+            jobs = others + [member.job for id in services for member in self._members[id]]
         cost, now = self._index.cost(jobs, self._now).cost, self._now
         slacks = (views.slack_s(job, now) for job in jobs if job.outcome is None)
         return Stake(

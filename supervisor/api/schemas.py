@@ -135,6 +135,11 @@ class RankByView(BaseModel):
     goal: Literal["min", "max"]
 
 
+ReplicaState = Literal[
+    "asking", "starting", "ready", "under_notice", "unready", "stopping", "standing_by"
+]
+
+
 class ServiceView(BaseModel):
     wanted: int  # ready replicas, from `min` to `max` by the load
     min: int
@@ -194,6 +199,7 @@ class JobView(BaseModel):
     replicas_ready: int | None = None
     service: ServiceView | None = None  # None also in the moment after its submit
     is_ready: bool | None = None  # whether a service's member takes requests
+    replica_state: ReplicaState | None = None  # of such a member
 
 
 class JobPage(Page[JobView]):

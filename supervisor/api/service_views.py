@@ -32,6 +32,16 @@ def of_service(jobs: list[Job], endpoint: str) -> dict[str, Any]:
     return fields | {"state": last.state, "reason": last.reason, "gist": last.reason}
 
 
+def replica_state(member: Job) -> schemas.ReplicaState:
+    if member.outcome or not member.admitted:
+        return "stopping" if member.instances else "standing_by"
+    if is_ready(member):
+        return "ready" if any(machine.usable for machine in member.instances) else "under_notice"
+    if member.state == "running":
+        return "unready"
+    return "asking" if member.state == "pending" else "starting"
+
+
 def _state(jobs: list[Job], status: ServiceStatus | None) -> State:
     if any(map(is_ready, jobs)):
         return "running"

@@ -9,7 +9,7 @@ from supervisor import reasons
 from supervisor.api import schemas
 from supervisor.api.job_filters import Metrics
 from supervisor.api.job_index import JobIndex
-from supervisor.api.service_views import of_service
+from supervisor.api.service_views import of_service, replica_state
 from supervisor.core import work
 from supervisor.core.admission import groups
 from supervisor.core.admission.members import is_ready
@@ -166,6 +166,7 @@ def _job_view(
         alerts=[condition.kind for condition in job.conditions],
         can_drill=_can_drill(job),
         is_ready=is_ready(job) if job.replica else None,
+        replica_state=replica_state(job) if job.replica else None,
         **shared,
     )
 

@@ -115,6 +115,7 @@ class Job(Record):
     replicas_ready: int | None = None
     service: Service | None = None
     is_ready: bool | None = None  # whether a service's member takes requests
+    replica_state: str | None = None  # of such a member
     warnings: list[str] = []  # only from `resume` and `update`
 
     @property

@@ -14,30 +14,37 @@ export function actions(job, me, refresh) {
     return h("button.button", { type: "button", ...attributes }, label);
   };
   const buttons = [
-    job.can_drill && button(null, "Run a drill", drill),
-    !job.ended_at && button("bad", job.members ? "Cancel group" : "Cancel job", cancel),
+    (job.can_drill || job.replicas_ready > 0) && button(null, "Run a drill", drill),
+    !job.ended_at && !isReplica(job) && button("bad", `Cancel ${kindOf(job)}`, cancel),
     !job.members && job.machines_kept_until && button("bad", "Release the machine", release),
   ].filter(Boolean);
   const note = `Only ${job.owner === "admin" ? "" : `${job.owner} or `}an admin may change it`;
   return h("div.actions", me && disabled && buttons.length > 0 && h("span.sub", note), buttons);
 }
 
+/** A service's member. It can be drilled, but ends only with its service. */
+export const isReplica = (job) => Boolean(job.replica_state);
+
+const kindOf = (job) => (job.endpoint ? "service" : job.members ? "group" : "job");
+
 const subject = (job) => h("p.subject", job.name, " ", swept(job.values));
 
 function cancel(job) {
-  const later =
-    job.checkpoint || job.members
-      ? "Its checkpoints stay, and this continues from the last:"
-      : "It has no checkpoint yet. This starts it again:";
+  const kind = kindOf(job);
+  let later = "It has no checkpoint yet. This starts it again:";
+  if (job.endpoint) later = "Its endpoint refuses requests until you start it again:";
+  else if (job.checkpoint || job.members) {
+    later = "Its checkpoints stay, and this continues from the last:";
+  }
   return {
-    title: job.members ? "Cancel every job in this group?" : "Cancel this job?",
+    title: kind === "group" ? "Cancel every job in this group?" : `Cancel this ${kind}?`,
     body: [
       subject(job),
       h("p", `Its machines are removed. ${later}`),
       h("p", h("code", `supervisorctl resume ${job.id}`)),
     ],
     decline: "Keep it",
-    accept: job.members ? "Cancel the group" : "Cancel the job",
+    accept: `Cancel the ${kind}`,
     async act() {
       const after = await post(jobPath(job.id, "/cancel"));
       if (cancelled(after) <= cancelled(job)) return `It had already ended: ${after.state}`;
@@ -67,6 +74,10 @@ function drill(job) {
   const saved = job.checkpoint
     ? `Work since the last checkpoint, ${ago(job.checkpoint.committed_at)}, is lost.`
     : "It has no checkpoint, so all its work is lost.";
+  const [withNotice, without] =
+    job.endpoint || isReplica(job)
+      ? ["The replica serves on while another starts.", "It dies with its requests in flight."]
+      : ["The job is asked to save first.", saved];
   const choice = (value, checked, title, note) =>
     h(
       "label.choice",
@@ -79,8 +90,8 @@ function drill(job) {
     body: [
       subject(job),
       h("p", "This really takes a machine away, as the cloud would."),
-      choice("usual", true, "With the pool's usual notice", "The job is asked to save first."),
-      choice("none", false, "Without warning", saved),
+      choice("usual", true, "With the pool's usual notice", withNotice),
+      choice("none", false, "Without warning", without),
       nodes > 1 && h("label.field", "Node", h("input", node)),
     ],
     decline: "Not now",

@@ -9,9 +9,12 @@ const NAME_LETTERS = 44;
 const VALUE_LETTERS = 40;
 const TONES = {
   running: "good",
+  ready: "good",
   succeeded: "done",
   starting: "busy",
   recovering: "warn",
+  under_notice: "warn",
+  unready: "warn",
   evicted: "warn",
   warning: "warn",
   refusing: "warn",

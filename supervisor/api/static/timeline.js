@@ -45,7 +45,7 @@ export function timeline(job, machines, events) {
     const here = (use) => laneOf(use) === key;
     const spans = [
       ...launched.filter(here).map(machineSpan),
-      ...job.attempts.filter(here).flatMap(attemptSpans),
+      ...job.attempts.filter(here).flatMap(job.replica_state ? servingSpans : attemptSpans),
     ];
     const track = h(
       "div.track",
@@ -84,6 +84,13 @@ function attemptSpans(attempt) {
     ...span("saving", "saving", askedAt, keptUntil),
     ...span(...rest, keptUntil, endOf(attempt)),
   ];
+}
+
+/** A replica has nothing to save, so none of its time is at risk. */
+function servingSpans(attempt) {
+  if (!attempt.running_at) return [];
+  const [from, to] = [seconds(attempt.running_at), endOf(attempt)];
+  return [{ style: attempt.market, what: `Attempt ${attempt.number}`, from, to }];
 }
 
 function bar({ style, from, to, what }, scale) {

@@ -10,6 +10,7 @@ import { particulars, readJob } from "../job_summary.js";
 import { awaited, badge, card, empty, heading, pager, since, table, tone } from "../parts.js";
 import { groupHref, jobHref } from "../route.js";
 import { absent } from "./absent.js";
+import { readiness, servicePage } from "./service.js";
 
 const ORDER = ["succeeded", "running", "starting", "recovering", "failed", "cancelled", "pending"];
 
@@ -34,11 +35,12 @@ function rows(page, params) {
   ];
   if (page.items.length) return [table(columns, page.items, (row) => row.id), pager(page, params)];
   if (isNarrowed(params)) return empty("No group matches", "Try another filter.");
-  const keys = [h("code", "sweep"), " or ", h("code", "array")];
+  const keys = [h("code", "sweep"), ", ", h("code", "array"), " or ", h("code", "service")];
   return empty("No groups yet", "A job file with ", keys, " makes one.");
 }
 
 function members(group) {
+  if (group.endpoint) return [readiness(group), h("span.sub", group.reason)];
   const size = countOf(group.members, ORDER);
   const part = (state) => {
     const width = `${(100 * (group.members[state] ?? 0)) / size}%`;
@@ -73,6 +75,7 @@ export function groupView(id, refresh) {
       if (group && !group.members) location.replace(jobHref(group.id));
       else if (group && group.id !== id) location.replace(groupHref(group.id));
       if (!group?.members) return absent(id, errors.group);
+      if (group.endpoint) return servicePage({ data, errors }, params, refresh);
       const done = `${count(group.members.succeeded ?? 0)} of ${count(countOf(group.members, ORDER))}`;
       const tally = h(
         "div.padded",

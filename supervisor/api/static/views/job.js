@@ -1,4 +1,4 @@
-import { actions } from "../actions.js";
+import { actions, isReplica } from "../actions.js";
 import { alertCards, answers, readRaised } from "../alert_card.js";
 import { get, jobPath } from "../api.js";
 import { metricsCard, readCurves } from "../curves.js";
@@ -41,11 +41,12 @@ export function jobView(id, refresh) {
       if (job.members) location.replace(groupHref(job.id));
       else if (job.id !== id) location.replace(jobHref(job.id));
       const history = data.events ? eventList(data.events, params.before) : awaited(errors.events);
+      const pace = !isReplica(job) && paceCard(job);
       return [
         heading(job.name, swept(job.values), badge(job.state), actions(job, data.me, refresh)),
         summary(job, data.raised?.items.map((item) => item.alert.kind) ?? []),
         data.raised && alertCards(data.raised, refresh, { most: true }),
-        h("div.trio", costCard(job), paceCard(job), timeCard(data.cost?.total, errors.cost)),
+        h(pace ? "div.trio" : "div.duo", costCard(job), pace, timeCard(data.cost?.total, errors.cost)),
         metricsCard(job, data.curves),
         card("Timeline", null, timeline(job, data.machines ?? [], data.events ?? [])),
         h("div.duo", logCard(job, log, logAttempt, data.logDropped), card("Events", null, history)),
@@ -63,7 +64,7 @@ function summary(job, shown) {
     job.state !== "running" && !shown.includes("no_capacity") && answers(job.refusals),
     particulars(
       job,
-      job.group && h("a", { href: groupHref(job.group) }, "in a group"),
+      job.group && h("a", { href: groupHref(job.group) }, isReplica(job) ? "in a service" : "in a group"),
       job.version > 1 && h("span", `version ${job.version}`),
       saved &&
         h("span", `${saved.name} (${bytes(saved.size_bytes)}) saved `, since(saved.committed_at)),
