@@ -2,6 +2,7 @@
 
 python -m benchmarks.fault_seeds --seeds 10000
 python -m benchmarks.fault_seeds --replay 1234
+python -m benchmarks.fault_seeds --services --seeds 1000
 """
 
 import argparse
@@ -13,7 +14,8 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import repeat
 
 from tests.faults.scheduler import TRAITS
-from tests.faults.world import Bias, simulate
+from tests.faults.serving.world import ServiceWorld
+from tests.faults.world import Bias, World, simulate
 
 SEEDS_NAMED = 8
 
@@ -23,9 +25,9 @@ def collect_less_often():
     gc.set_threshold(50_000)
 
 
-def run_one(seed, bias):
+def run_one(seed, bias, kind):
     began = time.process_time()
-    world, broken = simulate(seed, bias)
+    world, broken = simulate(seed, bias, kind)
     counts = Counter({f"fault: {name}": n for name, n in world.faults.counts.items()})
     counts.update(f"job: {record.job.state}" for record in world.checks.records.values())
     counts["machines"] = len(world.cloud.vms)
@@ -35,17 +37,18 @@ def run_one(seed, bias):
     return seed, broken, counts, time.process_time() - began
 
 
-def replay(seed, bias):
-    world, broken = simulate(seed, bias)
+def replay(seed, bias, kind):
+    world, broken = simulate(seed, bias, kind)
     print(*world.timeline.story(), f"seed {seed}: {broken or 'every promise was kept'}", sep="\n")
     return broken
 
 
-def run_many(seeds, bias, processes):
+def run_many(seeds, bias, kind, processes):
     began, cpu_s = time.monotonic(), 0.0
     totals, failures = Counter(), defaultdict(list)
     with ProcessPoolExecutor(processes, initializer=collect_less_often) as pool:
-        for seed, broken, counts, took_s in pool.map(run_one, seeds, repeat(bias), chunksize=20):
+        results = pool.map(run_one, seeds, repeat(bias), repeat(kind), chunksize=20)
+        for seed, broken, counts, took_s in results:
             totals.update(counts)
             cpu_s += took_s
             if seed % 1000 == 999:
@@ -74,11 +77,13 @@ def main():
     parser.add_argument(
         "--trait", action="append", default=[], choices=TRAITS, help="of every seed's provider"
     )
+    parser.add_argument("--services", action="store_true", help="a service in place of jobs")
     options = parser.parse_args()
+    kind = ServiceWorld if options.services else World
     bias = Bias(traits=tuple(options.trait))
     if options.replay is not None:
-        return replay(options.replay, bias)
-    return run_many(range(options.first, options.first + options.seeds), bias, options.processes)
+        return replay(options.replay, bias, kind)
+    return run_many(range(options.first, options.first + options.seeds), bias, kind, options.processes)
 
 
 if __name__ == "__main__":

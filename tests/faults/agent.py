@@ -4,7 +4,6 @@ import math
 
 from msgspec.structs import replace
 
-from tests.faults.attempt import Attempt
 from tests.faults.timeline import Alarm
 from workers.agent import main as real
 from workers.agent.watch import SHORTEST_NOTICE_S, _deadline
@@ -220,7 +219,7 @@ class Agent:
             self._check()
             assignment = self._assignment()
             self.update(attempt=assignment.number, restored=None, started_at=None, exit=None)
-            attempt = self.attempt = Attempt(self._world, self, assignment)
+            attempt = self.attempt = self._world.Attempt(self._world, self, assignment)
             ending = yield from attempt.run()
             self.attempt = None
             self._timeline.say(self.vm.instance, f"attempt {assignment.number}: {ending.kind}")

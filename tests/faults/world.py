@@ -17,6 +17,7 @@ from supervisor.core.jobs.paging import FAILURE_PAGES_FOR_S
 from supervisor.daemon.operations import submission
 from supervisor.files.config import Config
 from supervisor.files.limits import Limits
+from tests.faults.attempt import Attempt
 from tests.faults.checks import Checks
 from tests.faults.checks.pages import OnCall
 from tests.faults.cloud import Cloud
@@ -37,6 +38,7 @@ from workers.storage import protocol
 CONFIG = Config.model_validate(
     {
         "cloud_calls_per_second": 0,
+        "gateway": {"address": "gateway.invalid:8471"},  # which a service needs; nobody dials it
         "timing": {
             "silence_limit": "5m",
             "boot_limit": "10m",
@@ -79,6 +81,9 @@ UNBIASED = Bias()
 
 
 class World:
+    FAULTS_FOR_S = (200, 900)
+    Attempt = Attempt
+
     def __init__(self, seed, bias=UNBIASED):
         self.bias = bias
         self.seed, self.random = seed, random.Random(seed)
@@ -111,7 +116,7 @@ class World:
         timeline, checks = self.timeline, self.checks
         for _ in range(self.random.choice((1, 2, 2))):
             self.start_daemon()
-        duration_s = self.random.uniform(200, 900)
+        duration_s = self.random.uniform(*self.FAULTS_FOR_S)
         self.operator.schedule(duration_s)
         self.faults.schedule(duration_s)
         timeline.run_for(duration_s)
@@ -123,6 +128,7 @@ class World:
             timeline.run_for(NOTICE_S)
 
         self._announce("everything is healed", self.faults.heal)
+        self.when_healed()
         give_up_at = timeline.now + PROGRESS_LIMIT_S * (
             len(self.operator.files) if self.takes_turns else 1
         )
@@ -139,6 +145,9 @@ class World:
         with checks.expecting_quiet():
             timeline.run_for(FAILURE_PAGES_FOR_S + 100)
         checks.finished()
+
+    def when_healed(self):
+        """Jobs need nothing more: they end by themselves."""
 
     def draws(self, chance):
         """Whether this seed has a use that only some have. With a bias it has just those named."""
@@ -257,10 +266,10 @@ def deterministic():
         structlog.configure(**before)
 
 
-def simulate(seed, bias=UNBIASED):
+def simulate(seed, bias=UNBIASED, kind=World):
     """The world as it ended, and the promise that was broken, if any."""
     with deterministic():
-        world = World(seed, bias)
+        world = kind(seed, bias)
         try:
             with virtual_locks() if world.faults.may_hang else nullcontext():
                 world.run()

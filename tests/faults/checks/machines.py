@@ -28,7 +28,8 @@ class Machines:
             )
 
     def changed(self, before, after):
-        if after.outcome:
+        ending = after.replica and after.replica.ending
+        if after.outcome or (ending and ending.cause == "budget"):
             return
         for old in before.instances:
             new, vm = after.instance(old.id), self._world.cloud.vms.get(old.id)

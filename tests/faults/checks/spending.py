@@ -71,6 +71,10 @@ class Spending:
         cost = seconds * job.spec.max_nodes * ON_DEMAND_PRICE / 3600
         return self._most_billed(job) + cost < budget * (1 - KEPT_BACK)
 
+    def billed_by_now(self, job):
+        """By the cloud, or by what the controller has to assume if that is more."""
+        return max(self._most_billed(job), self._bill(job.id, self._world.timeline.now))
+
     def _was_denied_more(self, job):
         """A member past half of its allowance gets a share of what no other has been granted."""
         world, last = self._world, job.attempts[-1] if job.attempts else None
