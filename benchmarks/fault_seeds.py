@@ -83,7 +83,9 @@ def main():
     bias = Bias(traits=tuple(options.trait))
     if options.replay is not None:
         return replay(options.replay, bias, kind)
-    return run_many(range(options.first, options.first + options.seeds), bias, kind, options.processes)
+    return run_many(
+        range(options.first, options.first + options.seeds), bias, kind, options.processes
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A rolling update: a few old replicas at a time are replaced as if they were under notice.
 
-Until a replica of the new version is ready, only one is tried, and whatever else the service loses
-is replaced by the old version. An update whose replicas keep failing is dropped. The old version is
+Until a replica of the new version is ready, only one is tried, on top of all that the service
+needs of the old version. An update whose replicas keep failing is dropped. The old version is
 then the newest again, so the same steps take back whatever the update had replaced.
 """
 
@@ -44,12 +44,8 @@ def _is_starting(fleet: Fleet) -> bool:
 
 
 def is_on_trial(service: Service, fleet: Fleet) -> bool:
-    """The new version has yet to show that it works, and the old one does."""
-    return service.update is not None and not _ready(fleet.new) and bool(_ready(fleet.old))
-
-
-def adds_old_version(service: Service, fleet: Fleet) -> bool:
-    return is_on_trial(service, fleet) and _is_starting(fleet)
+    """The new version has yet to show that it works, so the service does not count on it."""
+    return service.update is not None and not _ready(fleet.new)
 
 
 def count_failure(service: Service, now: float) -> Service:
@@ -72,24 +68,25 @@ def note_wait(service: Service, fleet: Fleet, now: float) -> Service:
     if (update := service.update) is None:
         return service
     since = now if update.waiting_since is None else min(update.waiting_since, now)
-    is_waiting = service.retiring and not any(r.state == "booting" for r in fleet.new)
+    needs_machine = service.retiring or is_on_trial(service, fleet)
+    is_waiting = needs_machine and not any(r.state == "booting" for r in fleet.new)
     return replace(service, update=replace(update, waiting_since=since if is_waiting else None))
 
 
 def advance(service: Service, fleet: Fleet) -> Service:
     """Ends an update that is complete, or picks the next old replicas when the last have gone."""
-    if not fleet.old:
+    if not fleet.old or is_on_trial(service, fleet):
         if service.update and len(_ready(fleet.new)) >= service.wanted:
             service = replace(service, version=service.update.version, update=None)
         return replace(service, retiring=())
     retiring = [replica.id for replica in fleet.old if replica.id in service.retiring]
-    on_trial = is_on_trial(service, fleet)
     if not retiring and not _is_starting(fleet) and not service.pauses:
-        serving = [replica.id for replica in _ready(fleet.old) if replica.stays]
-        retiring = serving[: 1 if on_trial else _batch(service)]
+        # The base goes first, since the replica that passed the trial is of the base if any is.
+        serving = sorted(_ready(fleet.old), key=lambda replica: replica.market == "spot")
+        retiring = [replica.id for replica in serving if replica.stays][: _batch(service)]
     # An old replica that is not ready would only have to be replaced in its turn.
     for replica in fleet.old:
-        useless = replica.state != "ready" and not on_trial
+        useless = replica.state != "ready"
         in_the_way = replica.state == "refused" and not _is_starting(fleet)
         if (useless or in_the_way) and replica.id not in retiring:
             retiring.append(replica.id)

@@ -69,7 +69,7 @@ def decide(admission: Admission, jobs: list[Job], around: Surroundings, now: flo
     step = _Step(admission, replace(service, is_stopped=False), members, around, now)
     step.count_endings()
     step.set_aims()
-    step.carry_out(step.plan())
+    step.place()
     if (budget := shared_budget(jobs)) is not None and not step.pay(budget):
         revocation = Revoke(number=step.number, for_budget=True)
         return Decision(service.stopped(), {member.id: revocation for member in members})
@@ -206,24 +206,32 @@ class _Step:
         fleet = self._fleet
         self.service = rollout.note_wait(rollout.advance(service, fleet), fleet, now)
 
-    def plan(self) -> Plan:
-        service, terms = self.service, self._terms
+    def place(self) -> None:
+        service, terms, fleet = self.service, self._terms, self._fleet
         target = Target(
             replicas=service.wanted,
             on_demand_base=min(terms.on_demand_base, service.wanted),
             availability=terms.availability,
         )
         replicas = [replace(r, retiring=r.id in service.retiring) for r in self._replicas]
+        wanted: list[tuple[Place, Terms]] = []
+        if rollout.is_on_trial(service, fleet):
+            trial = Target(replicas=1, on_demand_base=min(terms.on_demand_base, 1))
+            wanted = [(place, terms) for place in self._plan(trial, fleet.new, terms).add]
+            replicas, terms = fleet.old, self._around.versions[service.version].terms
+        plan = self._plan(target, replicas, terms)
+        self.service = replace(service, downtime=plan.downtime)
+        wanted += [(place, terms) for place in plan.add]
+        self._post(wanted[: max(len(wanted) - len(service.pauses), 0)])
+
+    def _plan(self, target: Target, replicas: list[Replica], terms: Terms) -> Plan:
+        """Carries out all of it but the additions, which are to be of this version."""
         offers = list(self._offers_for(terms.code_version).values())
         plan = hedging.plan(
-            target, replicas, offers, self._around.pool_stats, service.downtime, self._now
+            target, replicas, offers, self._around.pool_stats, self.service.downtime, self._now
         )
-        self.service = replace(service, downtime=plan.downtime)
         self._wake(plan.wake_at or math.inf)
-        return plan
-
-    def carry_out(self, plan: Plan) -> None:
-        for replica in self._replicas:
+        for replica in replicas:
             member = self._members[replica.id]
             if not member.is_told:
                 continue
@@ -231,18 +239,13 @@ class _Step:
                 self.rulings[member.id] = Recall(number=self.number, why=self._why_go(replica))
             elif place := plan.redirect.get(replica.id):
                 self._redirect(member, place)
+        return plan
 
-        places = plan.add[: max(len(plan.add) - len(self.service.pauses), 0)]
-        terms = self._terms
-        if rollout.adds_old_version(self.service, self._fleet):
-            terms = self._around.versions[self.service.version].terms
-            places = tuple(place for place in places if self._pools(place, terms.code_version))
-        elif rollout.is_on_trial(self.service, self._fleet):
-            places = places[:1]
-        for id, place in zip(self._free_members(), places, strict=False):
+    def _post(self, wanted: list[tuple[Place, Terms]]) -> None:
+        for id, (place, terms) in zip(self._free_members(), wanted, strict=False):
             posting = Posting(
                 number=self.number,
-                pools=self._pools(place, terms.code_version),
+                pools=place.pools,
                 version=terms.code_version,
                 at=self._now,
                 max_failures=terms.max_failures,
@@ -266,7 +269,7 @@ class _Step:
             self.rulings[member.id] = replace(grant, number=self.number, posting=posting)
 
     def _pools(self, place: Place, code_version: int) -> tuple[str, ...]:
-        """The plan is for the newest version, and an older one may need other hardware."""
+        """A plan is for one version, and another may need other hardware."""
         offers = self._offers_for(code_version)
         if fitting := tuple(pool for pool in place.pools if pool in offers):
             return fitting

@@ -4,7 +4,7 @@ import pytest
 
 from tests.faults.serving.planted_bugs import BUGS
 from tests.faults.serving.world import ServiceWorld
-from tests.faults.world import simulate
+from tests.faults.world import Bias, simulate
 
 pytestmark = pytest.mark.system  # for their time; they need no other program
 
@@ -32,4 +32,11 @@ def test_a_planted_bug_is_caught(bug, monkeypatch):
     seed = next((seed for seed, message in broken if message.startswith(f"{promise}:")), None)
     assert seed is not None
     monkeypatch.undo()
+    assert simulate(seed, bias, ServiceWorld)[1] is None
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_old_version_is_restored_while_bad_code_is_on_trial(seed):
+    service = {"replicas": {"min": 1, "max": 1}, "on_demand_base": 1, "ready_within": "10m"}
+    bias = Bias(faults=("shutdown",), acts=("update_badly",), job={"service": service})
     assert simulate(seed, bias, ServiceWorld)[1] is None
