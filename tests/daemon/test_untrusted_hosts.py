@@ -14,6 +14,7 @@ from supervisor.files.config import Config, UntrustedHostsSection
 from tests.support import stepped_daemon
 from tests.support.stepped_daemon import START, SteppedDaemon
 from workers.storage import protocol
+from workers.storage.bucket import BucketError
 from workers.storage.protocol import Caching, Commit, Mount, Task
 
 ROLE = {"role_arn": "arn:aws:iam::123456789012:role/hosts"}
@@ -124,7 +125,7 @@ def daemon(monkeypatch):
 
 
 def beat(daemon, **fields):
-    [name] = daemon.cloud.vms
+    name = f"{daemon.job_id}-1"
     report = protocol.Report(job=daemon.job_id, instance=name, sent_at=daemon.now, **fields)
     daemon.bucket.put(protocol.heartbeat_key(name), protocol.encode(report))
     daemon.run(5)
@@ -151,3 +152,25 @@ def test_a_report_with_a_number_out_of_range_is_not_believed_and_blocks_nothing(
     assert daemon.job.checkpoint is None
     beat(daemon, sequence=3, attempt=1, started_at=daemon.now, commit=commit())
     assert daemon.job.checkpoint.size_bytes == 1
+
+
+@pytest.mark.parametrize("fate", ["vanishes", "falls silent"])
+def test_a_heartbeat_that_cannot_be_read_hides_no_other_machines_end(daemon, monkeypatch, fate):
+    """S3 refuses to serve an object that its writer has archived, or encrypted with its own key."""
+    spoiled, get = protocol.heartbeat_key(f"{daemon.job_id}-1"), daemon.bucket.get
+
+    def refusing(key, max_bytes):
+        if key == spoiled:
+            raise BucketError("403 InvalidObjectState")
+        return get(key, max_bytes)
+
+    monkeypatch.setattr(daemon.bucket, "get", refusing)
+    daemon.cloud.room["zone0"] = 1
+    daemon.submit(resources={"infra": "vast"})
+    daemon.run(10, until=lambda: len(daemon.cloud.vms) == 2)
+    beat(daemon, sequence=1, ready_at=daemon.now)
+    beat(daemon, sequence=2, attempt=1, started_at=daemon.now)
+    if fate == "vanishes":
+        daemon.cloud.vms.clear()
+    daemon.run(60 if fate == "vanishes" else 1200, lambda: not daemon.job.attempt, tick_s=20)
+    assert [attempt.end for attempt in daemon.job.attempts] == ["lost"]

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable
 from typing import Protocol
 
+import structlog
+
 from supervisor.core.observations import Silent
 from supervisor.core.state import split_instance_id
 from supervisor.daemon.reconcile.agent_reports import last_report
@@ -16,10 +18,12 @@ from supervisor.daemon.state.mirror import Mirror
 from supervisor.daemon.state.store import Envelope, Store
 from supervisor.files.config import Config
 from workers.storage import protocol
-from workers.storage.bucket import Bucket
+from workers.storage.bucket import Bucket, BucketError
 
 ORPHANS_STAY_S = 7 * 86400
 RECOVERY_S = 120  # for agents to be heard again, after the bucket was down for them too
+
+log = structlog.get_logger()
 
 
 class Parts(Protocol):
@@ -53,7 +57,11 @@ class HeartbeatSource:
             for instance in record.job.instances:
                 last = heard_at.pop(protocol.heartbeat_key(instance.id), now)
                 if steady and now - last > self._limit_s and not instance.terminating:
-                    report = last_report(parts.bucket, instance.id)
+                    try:
+                        report = last_report(parts.bucket, instance.id)
+                    except BucketError as why:  # the next tick tries again, and the others go on
+                        log.warning("cannot read a heartbeat", instance=instance.id, error=str(why))
+                        continue
                     silent.append((job, Envelope(Silent(instance=instance.id, last_report=report))))
         parts.store.post(silent, parts.clock())
 

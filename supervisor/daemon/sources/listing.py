@@ -19,7 +19,7 @@ from supervisor.daemon.state.mirror import Mirror
 from supervisor.daemon.state.records import TRIAL_PREFIX, JobRecord, job_of_instance
 from supervisor.daemon.state.store import Envelope, Store
 from supervisor.files.config import Config
-from workers.storage.bucket import Bucket
+from workers.storage.bucket import Bucket, BucketError
 
 PAGE_AFTER_S = 600
 SWEEP_EVERY_S = 300
@@ -76,7 +76,7 @@ class ListingSource:
                     found += [(job, seen) for seen in news]
         others = [m for m in machines.values() if job_of_instance(m.instance) not in unreadable]
         found += self._strays([m for m in others if m.state != "gone"], records)
-        parts.store.post(list(parts.urgent_map(self._envelope, found)), began)
+        parts.store.post(list(filter(None, parts.urgent_map(self._envelope, found))), began)
         self._listed = listed
 
         if began >= self._sweep_at:
@@ -175,10 +175,14 @@ class ListingSource:
                 planned=machine.planned_end,
             )
 
-    def _envelope(self, found: tuple[str, Observation]) -> tuple[str, Envelope]:
+    def _envelope(self, found: tuple[str, Observation]) -> tuple[str, Envelope] | None:
         job, seen = found
         if isinstance(seen, Gone):
-            seen = replace(seen, last_report=last_report(self._parts.bucket, seen.instance))
+            try:
+                seen = replace(seen, last_report=last_report(self._parts.bucket, seen.instance))
+            except BucketError as error:  # the next listing tries again, and the others go on
+                log.warning("cannot read a heartbeat", instance=seen.instance, error=str(error))
+                return None
         return job, Envelope(seen)
 
     def _strays(
