@@ -1,6 +1,6 @@
 """The few calls that we make, as plain JSON through the official client.
 
-The client finds and renews credentials as kubectl does. Its models are not used: a request is
+The client finds and renews credentials as kubectl does. Its models are not sent: a request is
 stored as JSON, and they would drop the fields of a `pod_template` that they do not know.
 """
 

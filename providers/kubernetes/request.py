@@ -3,11 +3,11 @@
 import hashlib
 import math
 from functools import reduce
-from typing import Any
 
 from providers.base import DEPLOYMENT_TAG, INSTANCE_TAG, JOB_TAG, Order
 from providers.kubernetes.api import Object
 from providers.kubernetes.settings import CONTAINER, Placement, PodPool, Settings
+from providers.kubernetes.templates import with_template
 
 POOL_TAG = "spot-supervisor-pool"
 MARKET_TAG = "spot-supervisor-market"
@@ -73,7 +73,7 @@ def pod_for(
         "imagePullSecrets": [{"name": each} for each in settings.image_pull_secrets],
         "affinity": order.gang and _one_zone(job_labels),
     }
-    pod = {
+    pod: Object = {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
@@ -84,9 +84,8 @@ def pod_for(
         },
         "spec": spec | {key: value for key, value in optional.items() if value},
     }
-    last = {"metadata": {"annotations": identity}}
-    merged: Object = reduce(_merge, [pod, settings.pod_template, pool.pod_template, last])
-    return merged
+    last: Object = {"metadata": {"annotations": identity}}
+    return reduce(with_template, [settings.pod_template, pool.pod_template, last], pod)
 
 
 def secret_for(pod: Object, script: str) -> Object:
@@ -143,24 +142,3 @@ def _one_zone(labels: dict[str, str]) -> Object:
     term = {"labelSelector": {"matchLabels": labels}, "topologyKey": "topology.kubernetes.io/zone"}
     wish = {"weight": 100, "podAffinityTerm": term}
     return {"podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}}
-
-
-def _merge(base: Any, more: Any) -> Any:
-    """Maps merge by key and lists grow, except that a list's entries of one name are merged."""
-    if isinstance(base, dict) and isinstance(more, dict):
-        return base | {key: _merge(base.get(key), value) for key, value in more.items()}
-    if not (isinstance(base, list) and isinstance(more, list)):
-        return more
-    merged = list(base)
-    names = [_name_of(entry) for entry in base]
-    for entry in more:
-        if (name := _name_of(entry)) and name in names:
-            merged[names.index(name)] = _merge(merged[names.index(name)], entry)
-        else:
-            merged.append(entry)
-    return merged
-
-
-def _name_of(entry: Any) -> object:
-    # One volume can be mounted at several paths.
-    return entry.get("mountPath", entry.get("name")) if isinstance(entry, dict) else None

@@ -132,7 +132,7 @@ class Adapter(Provider):
             cpus=entry.cpus or 0,
             memory_gb=entry.memory or 0,
             quota_family=terms.qos or terms.partition,
-            queue_patience_s=self._settings.queue_patience.total_seconds(),
+            queue_patience_s=entry.queue_patience.total_seconds(),
         )
 
     def _entry(self, pool: Pool) -> SlurmPool:

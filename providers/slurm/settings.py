@@ -112,6 +112,10 @@ class SlurmPool(_Section):
     )
     price: Dollars = Field(default=0, description="Dollars an hour for one instance.")
     on_demand: OnDemand | None = Field(default=None, description="By default it has none.")
+    queue_patience: Duration = Field(
+        default=timedelta(minutes=2),
+        description="How long a job may be pending before other pools are asked too.",
+    )
     sbatch_options: SbatchOptions = ()
 
     @field_validator("time_limit")
@@ -172,10 +176,6 @@ class Settings(_Section):
     )
     time_limit_notice: PositiveDuration = Field(
         default=timedelta(minutes=5), description="How long before the time limit a job saves."
-    )
-    queue_patience: Duration = Field(
-        default=timedelta(minutes=2),
-        description="How long a job may be pending before other pools are asked too.",
     )
     sbatch_options: SbatchOptions = ()
 

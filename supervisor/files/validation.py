@@ -44,6 +44,9 @@ def validate(model: type[M], document: Document) -> M:
         return model.model_validate(document.data)
     except ValidationError as error:
         faults = error.errors(include_url=False)
+    # pydantic leaves a faulty entry out of its list, and may then find the list too short.
+    parents = {fault["loc"][:size] for fault in faults for size in range(len(fault["loc"]))}
+    faults = [f for f in faults if not (f["type"] == "too_short" and f["loc"] in parents)]
     # A misspelt key also shows up as a missing one, so it goes first.
     faults.sort(key=lambda fault: fault["type"] != "extra_forbidden")
     problems = [document.describe(*_explain(model, fault)) for fault in faults[:MAX_PROBLEMS_SHOWN]]
@@ -59,6 +62,8 @@ def _explain(model: type[BaseModel], fault: ErrorDetails) -> tuple[Location, str
         return (*location, *cause.location), cause.problem
     if fault["type"] == "extra_forbidden":
         return _unknown_key(model, location)
+    if fault["type"] == "too_short":
+        return location, f"needs {fault['ctx']['min_length']} or more entries"
     if fault["type"] == "too_long":
         return location, f"has more than the limit of {fault['ctx']['max_length']:,} entries"
     message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")

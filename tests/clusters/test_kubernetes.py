@@ -11,7 +11,14 @@ import yaml
 from providers.base import Misconfigured, Pool, QuotaExceeded
 from tests.support import kubernetes_images as images
 from tests.support.clouds.aws_s3 import LoopbackS3
-from tests.support.clusters import assert_resumed_exactly, submit_trainer, wait_training
+from tests.support.clusters import (
+    assert_resumed_exactly,
+    assert_trial_passes,
+    endings,
+    submit_trainer,
+    wait_queued,
+    wait_training,
+)
 from tests.support.deployment import Deployment
 from tests.support.kubernetes_cluster import ADDRESS, GPUS, MANIFESTS, NAMESPACE, KubernetesCluster
 from tests.support.launching import JOB_KEY, launch, listed, order, remove
@@ -67,10 +74,6 @@ def wait_pending(cluster):
     wait_for(is_pending, "a replacement to wait for room")
 
 
-def ends(status):
-    return [attempt["end"] for attempt in status["attempts"]]
-
-
 @pytest.mark.parametrize("nodes", [pytest.param(1, marks=pytest.mark.clusters_ci), 2])
 def test_a_preempted_trainer_saves_in_the_grace_period_and_resumes(cluster, tmp_path, nodes):
     with deployed(cluster, tmp_path) as deployment:
@@ -82,7 +85,7 @@ def test_a_preempted_trainer_saves_in_the_grace_period_and_resumes(cluster, tmp_
         wait_pending(cluster)
         cluster.make_room()
 
-        assert ends(deployment.wait_ended(job, timeout_s=400)) == ["evicted", "succeeded"]
+        assert endings(deployment.wait_ended(job, timeout_s=400)) == ["evicted", "succeeded"]
         assert_resumed_exactly(deployment, job, nodes)
         assert len(deployment.events(job, "notice")) == nodes
 
@@ -108,11 +111,40 @@ def test_a_drain_gives_the_whole_grace_period(cluster, tmp_path):
         wait_training(deployment, job)
 
         cluster.kubectl("drain", "node", "--force", "--delete-emptydir-data")
-        wait_pending(cluster)
+        wait_queued(deployment, job, "unschedulable")
         cluster.kubectl("uncordon", "node")
 
-        assert ends(deployment.wait_ended(job, timeout_s=400)) == ["evicted", "succeeded"]
+        assert endings(deployment.wait_ended(job, timeout_s=400)) == ["evicted", "succeeded"]
         assert_resumed_exactly(deployment, job)
+
+
+def test_a_pending_pod_costs_nothing_and_a_cancel_withdraws_it(cluster, tmp_path):
+    cluster.preempt()
+    cluster.wait_preempted()
+    with deployed(cluster, tmp_path, pool={"price": 3600}) as deployment:
+        job = deployment.submit(run="true", resources=ONE_GPU)
+        wait_queued(deployment, job, "Insufficient nvidia.com/gpu")
+
+        deployment.ctl("cancel", job)
+
+        assert deployment.wait_ended(job, "cancelled")["cost"] == 0
+
+
+def test_with_no_daemon_a_pod_ends_by_itself_and_the_next_daemon_deletes_it(cluster, tmp_path):
+    def phases():
+        return [pod["status"]["phase"] for pod in cluster.get("pods", "-n", NAMESPACE)["items"]]
+
+    with deployed(cluster, tmp_path) as deployment:
+        finish = cluster.volume / "finish"
+        job = deployment.submit(run=f"until [ -e {finish} ]; do sleep 0.2; done", resources=ONE_GPU)
+        deployment.wait_running(job)
+        deployment.stop()
+        finish.touch()
+        wait_for(lambda: phases() == ["Succeeded"], lambda: f"the pod to end: {phases()}")
+
+        deployment.start()
+
+        assert endings(deployment.wait_ended(job)) == ["succeeded"]
 
 
 def test_a_job_runs_in_its_own_image_with_no_root_and_sees_no_key(cluster, tmp_path):
@@ -254,6 +286,12 @@ def test_doctor_passes_with_the_least_role(cluster, tmp_path):
         said = deployment.ctl("doctor").stdout
         assert "kubernetes access" in said
         assert "at priority -5" in said
+
+
+def test_doctors_trial_passes_and_leaves_nothing(cluster, tmp_path):
+    with deployed(cluster, tmp_path) as deployment:
+        assert_trial_passes(deployment, "kubernetes")
+        assert cluster.get("pods", "-n", NAMESPACE)["items"] == []
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,32 @@
 """Whole jobs on a real Slurm. The daemon and its jobs belong to a user who is not root."""
 
 import os
+import re
+from pathlib import Path
 
 import pytest
 
-from tests.support.clusters import assert_resumed_exactly, submit_trainer, wait_training
+from tests.support.clusters import (
+    assert_resumed_exactly,
+    assert_trial_passes,
+    endings,
+    submit_trainer,
+    trial,
+    wait_queued,
+    wait_training,
+)
 from tests.support.slurm_cluster import GRACE_S, SlurmCluster
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.clusters, pytest.mark.timeout(900)]
+
+MANUAL = Path(__file__).parents[2] / "docs/slurm.md"
 
 
 @pytest.fixture
 def slurm(tmp_path):
     with SlurmCluster(tmp_path / "slurm") as cluster:
         yield cluster
-
-
-def endings(status):
-    return [attempt["end"] for attempt in status["attempts"]]
 
 
 def preempt_and_finish(slurm, deployment, job):
@@ -77,7 +85,50 @@ def test_a_job_crosses_a_time_limit(slurm):
         states = slurm.run("squeue", "--noheader", "--states=all", "--format=%T").split()
         assert len(states) == 2
         assert "TIMEOUT" not in states
+        [notice] = deployment.events(job, "notice")
+        assert notice["message"].startswith("time limit in slurm/spot/small")
         wait_for(lambda: not slurm.leftovers(), lambda: f"these to go: {slurm.leftovers()}")
+
+
+def test_a_pending_job_costs_nothing_and_a_cancel_withdraws_it(slurm):
+    slurm.preempt()
+    wait_for(slurm.preemptor_runs, "the job of higher priority to run")
+    with slurm.deployment(slurm.config(price=3600)) as deployment:
+        job = deployment.submit(run="true")
+        wait_queued(deployment, job, "Resources")
+
+        deployment.ctl("cancel", job)
+
+        assert deployment.wait_ended(job, "cancelled")["cost"] == 0
+        assert slurm.leftovers() == []
+
+
+def test_the_manuals_scancel_is_a_notice_and_spares_other_jobs(slurm):
+    [command] = re.findall(r"^squeue .*scancel$", MANUAL.read_text(), re.MULTILINE)
+    options = ("--parsable", "--output=/dev/null", "--chdir=/", "--wrap=sleep infinity")
+    other = slurm.run("sbatch", *options, user="trainer").strip()
+    with slurm.deployment() as deployment:
+        job = submit_trainer(deployment)
+        wait_training(deployment, job)
+
+        slurm.run("sh", "-c", command.replace("NAME", "test"), user="trainer")
+
+        assert endings(deployment.wait_ended(job, timeout_s=400)) == ["evicted", "succeeded"]
+        assert_resumed_exactly(deployment, job)
+    assert slurm.run("squeue", "--noheader", "--states=RUNNING", "--format=%i").split() == [other]
+
+
+def test_doctors_trial_passes_and_leaves_nothing(slurm):
+    assert_trial_passes(slurm.deployment(), "slurm")
+    assert slurm.leftovers() == []
+
+
+def test_doctors_trial_names_a_prelude_that_fails(slurm):
+    deployment = slurm.deployment(slurm.config() | {"prelude": "false"})
+    [failed] = [check for check in trial(deployment).values() if not check["ok"]]
+
+    assert "providers.slurm.prelude exited with 1" in failed["detail"]
+    assert failed["fix"].startswith("Check providers.slurm. Where it starts the agent")
 
 
 def test_a_job_gets_its_own_home_and_python_and_not_the_daemons_environment(slurm):

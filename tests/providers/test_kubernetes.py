@@ -26,6 +26,7 @@ from providers.kubernetes.errors import error_for
 from providers.kubernetes.provider import Adapter
 from providers.kubernetes.settings import Settings
 from supervisor.files.config import load_config
+from supervisor.files.errors import FileError
 from tests.support.clouds.kubernetes import POOL, Harness, kubeconfig
 from tests.support.clouds.kubernetes_api import QUOTA, TOKEN, refusal, timestamp
 from tests.support.launching import JOB_KEY, launch, listed, order
@@ -102,6 +103,52 @@ def test_templates_add_to_the_pod_and_a_pools_has_the_last_word():
     assert set(agent["resources"]["limits"]) == {"memory", "nvidia.com/gpu", "rdma/ib"}
     paths = [mount["mountPath"] for mount in agent["volumeMounts"]]
     assert paths == ["/var/lib/spot-supervisor", "/dev/shm", "/scratch"]
+
+
+def test_a_template_from_a_file_has_the_types_that_the_cluster_wants(tmp_path):
+    (tmp_path / "config.yaml").write_text("""
+    providers:
+      kubernetes:
+        pools: [{name: a100, cpus: 1, memory: 1}]
+        pod_template:
+          metadata: {annotations: {inject: false}}
+          spec:
+            securityContext: {runAsUser: 10001, runAsNonRoot: true, supplementalGroups: [0, 44]}
+            volumes: [{name: keys, secret: {defaultMode: 0440}}]
+            priority: high
+            containers:
+              - name: sidecar
+                env: [{name: DEBUG, value: 1}]
+                resources: {limits: {cpu: 4}}
+                readinessProbe: {tcpSocket: {port: 8080}}
+                livenessProbe: {tcpSocket: {port: http}}
+    """)
+    pod = planned(Adapter.open(load_config(None, tmp_path).providers.kubernetes, "test"))
+
+    spec = pod["spec"]
+    security = {"runAsUser": 10001, "runAsNonRoot": True, "supplementalGroups": [0, 44]}
+    assert (spec["securityContext"], spec["priority"]) == (security, "high")
+    assert spec["volumes"][-1]["secret"] == {"defaultMode": 0o440}
+    assert pod["metadata"]["annotations"]["inject"] == "false"
+    assert spec["containers"][1] == {
+        "name": "sidecar",
+        "env": [{"name": "DEBUG", "value": "1"}],
+        "resources": {"limits": {"cpu": "4"}},
+        "readinessProbe": {"tcpSocket": {"port": 8080}},
+        "livenessProbe": {"tcpSocket": {"port": "http"}},
+    }
+
+
+@pytest.mark.parametrize(
+    ("pools", "problem"),
+    [("[{name: a, cpus: 1}]", "memory: is required; add it"), ("[]", "needs 1 or more entries")],
+)
+def test_one_fault_in_the_pools_is_one_line(tmp_path, pools, problem):
+    (tmp_path / "config.yaml").write_text(f"providers:\n  kubernetes:\n    pools: {pools}")
+    with pytest.raises(FileError) as refused:
+        load_config(None, tmp_path)
+    [line] = str(refused.value).splitlines()
+    assert line.endswith(problem)
 
 
 @pytest.mark.parametrize(

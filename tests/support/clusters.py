@@ -1,8 +1,10 @@
 """What the tests on real clusters share: a guard, and a trainer with a known result."""
 
+import json
 import os
 import re
 import socket
+import subprocess
 from pathlib import Path
 
 from tests.support import chain_trainer
@@ -50,3 +52,30 @@ def assert_resumed_exactly(deployment, job, nodes=1):
     assert saved, logs
     assert re.findall(r"starts at step (\d+)", logs) == ["0", *saved], logs
     assert deployment.outputs(job) == uninterrupted(nodes)
+
+
+def endings(status):
+    return [attempt["end"] for attempt in status["attempts"]]
+
+
+def wait_queued(deployment, job, reason):
+    """Until `status` gives the scheduler's own words."""
+
+    def says_why(status):
+        return status["reason"].startswith("queued in") and reason in status["reason"]
+
+    return deployment.wait_until(job, says_why, f"it was queued for {reason}", 200)
+
+
+def trial(deployment):
+    """The checks of `doctor --launch` by name, run as the daemon's user."""
+    command = [*deployment.command[:-1], "doctor", "--launch", "--yes", "--json"]
+    done = subprocess.run(command, env=deployment.env, capture_output=True, text=True, timeout=500)
+    print(done.stdout, done.stderr)
+    return {check["name"]: check for check in json.loads(done.stdout)}
+
+
+def assert_trial_passes(deployment, provider):
+    checks = trial(deployment)
+    assert f"{provider} resume" in checks
+    assert [name for name, check in checks.items() if not check["ok"]] == []

@@ -36,16 +36,21 @@ SHORTEST_NOTICE_S = 30  # a local pool may be configured to give none
 
 _OUTAGES = (BucketError, ProviderError, Rebuilding, RedisError)
 _AGAIN = "Run `doctor --launch` again, or try elsewhere with --infra or --gpu."
-_IMAGE = (
+_ON_A_MACHINE = (
     "Check the image under providers.{provider}, or remove that setting to have the default. It "
     "must exist in the region, and have cloud-init, Python 3.11 or later and the GPU's driver."
 )
+_AS_A_COMMAND = (
+    "Check providers.{provider}. Where it starts the agent there must be bash, Python 3.11 or "
+    "later and the GPU's driver."
+)
+_IMAGE = "{image}"  # stands for whichever of those two suits the provider
 _BUCKET = "Check that the machines' identity may read the bucket, and write to it under jobs/."
 _BOOT = f"{_IMAGE} The machine must reach the bucket and a package index. {_BUCKET}"
 _FIXES: dict[Cause, str] = {
     "quota": "Ask {provider} for more spot quota, or try without a GPU: --gpu none.",
-    "misconfigured": "Give the controller the permission that is named, as deploy/{provider} "
-    "does, or correct providers.{provider}.",
+    "misconfigured": "Give the controller the permission that is named, as its page in the "
+    "manual says, or correct providers.{provider}.",
     "no_answer": "Check that this host can reach the cloud, and try again.",
     "boot_failed": _BOOT,
 }
@@ -127,7 +132,7 @@ class Trial:
         try:
             detail = act()
         except _Failed as failure:
-            detail, fix = str(failure), failure.fix.format(provider=self.provider)
+            detail, fix = str(failure), self._worded(failure.fix)
         except _Stopped:
             raise
         except Exception as error:  # which would end only this thread, and pass for success
@@ -136,6 +141,11 @@ class Trial:
         return Step(
             name=f"{self.provider} {name}", ok=not fix, detail=detail, fix=fix, seconds=seconds
         )
+
+    def _worded(self, fix: str) -> str:
+        traits = self._parts.clouds.providers[self.provider].traits
+        image = _AS_A_COMMAND if traits.starts_as_command else _ON_A_MACHINE
+        return fix.replace(_IMAGE, image).format(provider=self.provider)
 
     def _await(self, look: Callable[[Job], str | None], limit_s: float, fix: str) -> str:
         give_up_at, doing = time.monotonic() + limit_s, ""
