@@ -204,18 +204,22 @@ def credentials(key):
 
 def test_the_shipped_daemon_runs_a_job_from_inside_the_cluster(cluster):
     home, token = "spot-supervisor", "a-token-of-some-length"
+
+    def ready_address():
+        for pod in cluster.get("pods", "-n", home)["items"]:
+            for container in pod["status"].get("containerStatuses", []):
+                assert not container["restartCount"], "the daemon has exited"
+                return container["ready"] and pod["status"]["podIP"]
+        return None
+
     cluster.load_image(images.DAEMON)
     keys = {"SPOT_TOKEN": token, "SPOT_SECRETS_KEY": "a-key-of-some-length"}
     cluster.apply("Secret", home, home, stringData=keys | credentials("DAEMON"))
     with LoopbackS3(ADDRESS) as s3:
         cluster.kubectl("apply", "-f", "-", text=shipped_daemon(s3))
         try:
-            cluster.kubectl("rollout", "status", "-n", home, f"deployment/{home}", "--timeout=4m")
-            [pod] = cluster.get("pods", "-n", home)["items"]
-            url, login = (
-                f"http://{pod['status']['podIP']}:8470",
-                {"Authorization": f"Bearer {token}"},
-            )
+            url = f"http://{wait_for(ready_address, 'the daemon', 240)}:8470"
+            login = {"Authorization": f"Bearer {token}"}
             with httpx.Client(base_url=url, headers=login, timeout=90) as api:
                 reply = api.post("/v1/jobs", json={"job": {"run": "true"}}).raise_for_status()
                 path = f"/v1/jobs/{reply.json()['id']}"
@@ -244,7 +248,9 @@ def test_a_pending_pod_is_queued_and_its_spec_holds_no_key(cluster):
 
 def test_the_listing_shows_a_preemption_with_its_deadline(cluster):
     provider = cluster.provider({"grace_period": "10m"})
-    launch(provider, POOL, "m-1", boot_script="trap '' TERM; echo deaf; sleep 600")
+    leave = cluster.volume / "leave"  # the kubelet would not cut short a grace period under way
+    script = f"trap '' TERM; echo deaf; until [ -e {leave} ]; do sleep 0.2; done"
+    launch(provider, POOL, "m-1", boot_script=script)
     [pod] = cluster.kubectl("get", "pods", "-n", NAMESPACE, "-o", "name").split()
     wait_for(lambda: cluster.kubectl("logs", "-n", NAMESPACE, pod, check=False), "it to start")
 
@@ -254,7 +260,7 @@ def test_the_listing_shows_a_preemption_with_its_deadline(cluster):
     machine = listed(provider, POOL)["m-1"]
     assert (machine.state, machine.evicted) == ("alive", True)
     assert machine.dies_at == pytest.approx(time.time() + 600, abs=100)
-    provider.terminate(POOL, "m-1", abrupt=True)
+    leave.touch()
     cluster.wait_clean()
 
 

@@ -106,6 +106,8 @@ def _fill_daemon(layer):
     layer.add_python([*names, "kubernetes"])
     for package in ("providers", "supervisor", "workers"):
         layer.copy(ROOT / package, f"{_SITE}/{package}")
+    metadata = f"Name: spot-supervisor\nVersion: {distribution('spot-supervisor').version}\n"
+    layer.write(f"{_SITE}/spot_supervisor.dist-info/METADATA", metadata)
     layer.add_program(shutil.which("redis-server"), "/usr/local/bin/redis-server")
     layer.write("/usr/local/bin/supervisorctl", _SUPERVISORCTL)
 
