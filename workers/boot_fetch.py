@@ -49,7 +49,10 @@ def download(boot: dict[str, Any], key: str) -> bytes:
 def main(folder: str, key: str, sha256: str, *requirements: str) -> None:
     if not all(map(installed, requirements)):
         sys.exit(NEEDS_INSTALL)
-    bundle = download(json.loads(Path(folder, "boot.json").read_bytes()), key)
+    try:
+        bundle = download(json.loads(Path(folder, "boot.json").read_bytes()), key)
+    except Exception as error:  # on one line, which a provider may pass on
+        sys.exit(" ".join(str(error).split()))
     if hashlib.sha256(bundle).hexdigest() != sha256:
         sys.exit(f"{key} is not what the controller stored")
     zipfile.ZipFile(io.BytesIO(bundle)).extractall(f"{folder}/unpacking")

@@ -15,6 +15,7 @@ START_PATIENCE_S = 180
 # A pod that is this far past its grace period is on a node that no longer answers.
 OVERDUE_S = 120
 _MOST_CHARACTERS = 500
+_VERDICT = "spot-supervisor: giving up this machine: "
 _PULL_FAULTS = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _START_FAULTS = ("CreateContainerConfigError", "CreateContainerError", "ImageInspectError")
 _HOPELESS_PULL = re.compile(
@@ -90,8 +91,17 @@ def _why_it_ended(status: Object, ending: Object) -> str:
     if ending.get("reason") == "StartError" and '"bash"' in said:
         return "the image has no bash, which starts the agent; use one that has"
     if code := ending.get("exitCode"):
-        return said.rpartition("\n")[2] or f"the pod exited with code {code}"
+        return _last_words(said) or f"the pod exited with code {code}"
     return ""
+
+
+def _last_words(log: str) -> str:
+    """The log goes with the pod, so the boot script's verdict keeps the line that led to it."""
+    before, _, last = log.rpartition("\n")
+    if not last.startswith(_VERDICT):
+        return last
+    cause = before.rpartition("\n")[2]
+    return last.removeprefix(_VERDICT) + f" ({cause})" * bool(cause)
 
 
 def _why_it_cannot_start(pod: Object, age_s: float) -> str | None:

@@ -180,6 +180,20 @@ def test_a_job_whose_image_cannot_serve_fails_and_says_so(cluster, tmp_path, ima
         assert words in deployment.wait_ended(job, "failed", timeout_s=400)["reason"]
 
 
+def test_a_failed_boot_is_explained_after_the_pods_log_is_gone(cluster, tmp_path):
+    hidden = {"name": "agent", "volumeMounts": [{"name": "work", "mountPath": "/etc/ssl"}]}
+    settings = cluster.config(pod_template={"spec": {"containers": [hidden]}})
+    with LoopbackS3(ADDRESS) as s3:
+        bucket = {"bucket": s3.url, "bucket_options": s3.options | s3.credentials}
+        keys = {"worker_bucket_options": {"kubernetes": s3.credentials}}
+        with Deployment(tmp_path, providers={"kubernetes": settings}, **bucket, **keys) as daemon:
+            job = daemon.submit(run="true", resources=ONE_GPU)
+            lost = wait_for(lambda: daemon.events(job, "lost"), "the boot to fail")[0]
+
+    assert "cannot fetch the agent from the bucket" in lost["message"]
+    assert "No CA certificates" in lost["message"]
+
+
 def shipped_daemon(s3):
     """daemon.yaml with what an operator fills in: the image, the bucket and the pools."""
     manifests = list(yaml.safe_load_all((MANIFESTS / "daemon.yaml").read_text()))

@@ -236,6 +236,15 @@ def test_a_container_that_cannot_start_stops_the_machine(cloud, reason, message,
     ("ending", "more", "evicted", "words"),
     [
         ({"exitCode": 1, "message": "noise\nneeds Python 3.11\n"}, {}, False, "^needs Python"),
+        (
+            {
+                "exitCode": 1,
+                "message": "a\nno CA\nspot-supervisor: giving up this machine: no agent",
+            },
+            {},
+            False,
+            r"^no agent \(no CA\)$",
+        ),
         ({"exitCode": 137, "reason": "OOMKilled"}, {}, False, "out of memory"),
         ({}, {"reason": "OutOfcpu", "message": "no room"}, False, "OutOfcpu: no room"),
         (

@@ -23,6 +23,7 @@ WORKER = "images.test/worker:1"
 DAEMON = "images.test/spot-supervisor:1"
 ROOT = Path(__file__).parents[2]
 _STDLIB = Path(sysconfig.get_path("stdlib"))
+_AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
 _SITE = "/opt/site-packages"
 _UNUSED = re.compile(
     r"/(site-packages|test|idlelib|tkinter|ensurepip|config-[^/]*)$|\.opt-\d\.pyc$"
@@ -70,6 +71,7 @@ class _Layer:
     def add_python(self, packages):
         self.add_program(shutil.which("bash"), "/bin/bash")
         self.add_program(sys.executable, "/usr/local/bin/python3")
+        self.copy(_AUTHORITIES, _AUTHORITIES)  # obstore needs them even for plain HTTP
         self.copy(_STDLIB, f"/usr/local/lib/{_STDLIB.name}", _UNUSED)
         for package in _with_dependencies(packages):
             for file in package.files:
