@@ -320,7 +320,7 @@ def test_doctors_trial_passes_and_leaves_nothing(cluster, tmp_path):
         ({}, {}, None),
         ({"priority_class": "absent"}, {}, "no PriorityClass with name absent"),
         ({}, {"service_account": "absent"}, 'serviceaccount "absent" not found'),
-        ({}, {"pod_template": {"spec": {"hostPID": True}}}, "hostPID"),
+        ({}, {"pod_template": {"spec": {"hostIPC": True}}}, "violates PodSecurity"),
         (
             {},
             {"pod_template": {"spec": {"runtimeClass": "a"}}},

@@ -62,6 +62,7 @@ _KUBELET = {
     "oomScoreAdj": 0,
     "makeIPTablesUtilChains": False,
     "resolvConf": "",
+    "registerWithTaints": [{"key": "example.com/spot", "effect": "NoSchedule"}],
     "volumePluginDir": "/run/volume-plugins",
     "evictionHard": {"memory.available": "1Mi"},
     "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
@@ -256,8 +257,6 @@ class KubernetesCluster:
         self.apply("PersistentVolumeClaim", "shared", spec=claim)
 
         self._await("the node", lambda: self.get("nodes")["items"])
-        self.kubectl("label", "node", "node", "example.com/pool=spot")
-        self.kubectl("taint", "node", "node", "example.com/spot:NoSchedule")
         gpus = {"nvidia.com/gpu": str(GPUS)}
         patch = json.dumps({"status": {"capacity": gpus, "allocatable": gpus}})
         self.kubectl("patch", "node", "node", "--subresource=status", "-p", patch)

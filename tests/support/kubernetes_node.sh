@@ -41,5 +41,6 @@ start kube-controller-manager --kubeconfig admin.conf --leader-elect=false --sec
   --controllers $controllers,persistentvolume-binder,deployment,replicaset \
   --root-ca-file certs/apiserver.crt --node-monitor-grace-period 10m \
   --flex-volume-plugin-dir /run/volume-plugins
-start kubelet --kubeconfig admin.conf --config kubelet.json --node-ip "$address"
+start kubelet --kubeconfig admin.conf --config kubelet.json --node-ip "$address" \
+  --node-labels example.com/pool=spot
 wait -n

@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
 from providers.registry import open_provider
 from providers.slurm.settings import Settings
@@ -37,6 +38,8 @@ TaskPlugin=task/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
+# Backfill could slip a job onto a node that a preemptor is waiting for.
+SchedulerType=sched/builtin
 SchedulerParameters=sched_interval=2,batch_sched_delay=0
 MessageTimeout=30
 PreemptType=preempt/partition_prio
@@ -76,6 +79,8 @@ class SlurmCluster:
 
     def __enter__(self):
         require_private_network()
+        if not Path(__file__).stat().st_mode & 0o004:
+            pytest.skip("the Slurm rig's users must be able to read this clone's files")
         try:
             self._write_files()
             self._add_interface()
@@ -191,8 +196,10 @@ class SlurmCluster:
             ip(words)
 
     def _start(self):
-        paths = (self.folder, sys.prefix, sys.base_prefix, Path(__file__).parents[2], *sys.path)
-        needed = sorted({Path(path).resolve() for path in paths if path and os.path.isdir(path)})
+        code = (Path(__file__).parents[2] / name for name in ("providers", "supervisor", "workers"))
+        paths = (self.folder, sys.prefix, sys.base_prefix, *code, *sys.path)
+        folders = {Path(path).resolve() for path in paths if path and os.path.isdir(path)}
+        needed = sorted(folder for folder in folders if not _is_closed(folder))
         # The users must get at Python and our code, which may lie below a folder that is root's.
         closed = {next((p for p in reversed(n.parents) if _is_closed(p)), None) for n in needed}
         login_node = ["hostname localhost", "mount -t tmpfs -o mode=755 tmpfs /run"]
