@@ -98,6 +98,14 @@ def tops(files):
     return {name.partition("/")[0] for name in files}
 
 
+def is_left_by_rotation(files, step):
+    """Whole files of earlier saves. Each kill during a rotation can leave one more save's."""
+    while files and step > 1:
+        step -= 1
+        files = files - files_at(step).items()
+    return not files
+
+
 def restored_step():
     """Ends the run unless the folder is exactly as some step's save left it."""
     files = [file for file in CHECKPOINTS.rglob("*") if file.is_file()]
@@ -110,9 +118,8 @@ def restored_step():
         expected = files_at(step)
         if not expected.items() <= found.items():
             continue
-        # Of the save before, whatever rotation had not yet deleted may be there too.
         rest = found.items() - expected.items()
-        if rest and (FORMAT in SEALED or not rest <= files_at(step - 1).items()):
+        if rest and (FORMAT in SEALED or not is_left_by_rotation(rest, step)):
             break
         if "log" in FORMAT and b"step %d\n" % step not in log:
             break
