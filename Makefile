@@ -2,7 +2,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
 .PHONY: install install-dev install-trainers redis demo lint test test-system test-slow test-trainers test-vm
-.PHONY: test-clusters
+.PHONY: test-engine test-clusters
 
 install: redis .venv/.project
 install-dev: redis .venv/.dev
@@ -32,6 +32,11 @@ test-trainers: install-trainers
 # What CI has no time for. Needs all that those two need.
 test-slow: install-trainers
 	.venv-trainers/bin/pytest -q -n 3 --dist worksteal -m slow
+
+# Needs micromamba, and downloads llama.cpp and a small model.
+test-engine: install-trainers
+	examples/language-model/install.sh .tools/engine
+	.venv-trainers/bin/pytest -v -s -m engine tests/engine $(ARGS)
 
 # Needs root on Debian, and micromamba. Both clusters and the daemons share this network namespace.
 # `ARGS='-m clusters_ci'` runs one case on each.

@@ -115,12 +115,11 @@ class CompletionRequest:
 
     def _prefilled_chat(self, text: str, reasoning: dict[str, str]) -> dict[str, Any]:
         messages = msgspec.json.decode(self._fields.get("messages", b"[]"), type=list[Raw])
-        answer = {"role": "assistant", "content": text, **reasoning}
+        answer: dict[Any, Any] = {"role": "assistant", "content": text, **reasoning}
+        is_prefilled = self._value("continue_final_message")
         match msgspec.json.decode(messages[-1]) if messages else None:
-            case {"role": "assistant", "content": str(begun)} as last if self._value(
-                "continue_final_message"
-            ):
-                answer = {**last, **answer, "content": begun + text}
+            case {"role": "assistant", "content": str(begun), **others} if is_prefilled:
+                answer = {**others, **answer, "content": begun + text}
                 messages.pop()
             case {"role": "assistant"}:
                 # llama.cpp goes on with such a message, while vLLM starts another.
