@@ -22,7 +22,12 @@ from tests.support.llama import (
 from tests.support.recipes import EXAMPLES, PATH
 from tests.support.waiting import wait_for
 
-pytestmark = [pytest.mark.engine, pytest.mark.timeout(2400)]
+pytestmark = [
+    pytest.mark.engine,
+    pytest.mark.timeout(2400),
+    # OpenAI is retiring text completions, which the engines keep.
+    pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"),
+]
 
 QUESTIONS = [
     Question("Tell me about the sea.", chat=True, max_tokens=40),
