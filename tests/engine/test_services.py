@@ -2,6 +2,9 @@
 
 import itertools
 import os
+import re
+import subprocess
+import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -130,6 +133,14 @@ def test_no_stream_fails_or_changes_through_twenty_evictions(deployment):
     assert continued["0s"] >= 5
     assert continued["2m"] == 0, "with time to drain, nothing is cut off"
     assert verdicts["continued", "equal"] > continued.total() / 2
+
+
+def test_the_manual_s_client_gets_an_answer(deployment):
+    endpoint, token = serve(deployment)
+    env = os.environ | {"OPENAI_BASE_URL": endpoint + "v1", "OPENAI_API_KEY": token}
+    command = [sys.executable, EXAMPLES / "language-model/ask.py", "Say hello."]
+    printed = subprocess.check_output(command, env=env, text=True, timeout=300)
+    assert re.fullmatch(r"(?s).+\n\[[1-9]\d* tokens\]\n", printed)
 
 
 def test_a_trainer_gets_every_rollout_though_a_replica_is_evicted(deployment):
