@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Self
 
+import tenacity
+
 from providers.base import (
     KEY_PLACEHOLDER,
     Check,
@@ -92,8 +94,7 @@ class Adapter(Provider):
         if not status.has_started(pod):
             secret = secret_for(pod, request["boot_script"].replace(KEY_PLACEHOLDER, job_key))
             try:
-                with suppress(AlreadyExists):
-                    self._api.call("POST", path_of(pool.region, "secrets"), secret)
+                self._create_secret(pool.region, secret)
             except OutcomeUnknown:
                 raise
             except ProviderError as refusal:
@@ -141,6 +142,17 @@ class Adapter(Provider):
             with suppress(ProviderError):
                 return self._api.call("GET", f"{pods}/{pod['metadata']['name']}"), False
             raise
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception_type(OutcomeUnknown),
+        wait=tenacity.wait_exponential(0.1),
+        stop=tenacity.stop_after_attempt(3),
+        reraise=True,
+    )
+    def _create_secret(self, namespace: str, secret: Object) -> None:
+        """Tried again here, since a launch is not replayed once a listing has shown its pod."""
+        with suppress(AlreadyExists):
+            self._api.call("POST", path_of(namespace, "secrets"), secret)
 
     def _withdraw(self, pod: Object) -> bool:
         """With no secret its container has not started, so there is nothing to wait for."""

@@ -27,8 +27,8 @@ _SET_BY_A_KEY = {
 }
 # Each would make the job something other than one node that runs our script once, on this cluster.
 _RESERVED = (
-    "array", "clusters", "export", "export-file", "get-user-env", "job-name", "nodes", "ntasks",
-    "requeue", "signal", "test-only", "wait", "wrap",
+    "array", "clusters", "export", "export-file", "get-user-env", "hold", "job-name", "nodes",
+    "ntasks", "ntasks-per-node", "requeue", "signal", "test-only", "wait", "wrap",
 )  # fmt: skip
 
 

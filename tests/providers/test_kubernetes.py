@@ -197,6 +197,19 @@ def test_a_refused_secret_takes_its_new_pod_with_it(cloud):
     assert cloud.leftovers() == []
 
 
+def test_a_secret_that_was_lost_on_its_way_is_sent_again_at_once(cloud):
+    troubles = [refusal(500, "InternalError", "lost")]
+    serve = cloud.api._serve
+    cloud.api._serve = lambda call, kind, name: (
+        troubles.pop() if kind == "secrets" and troubles else serve(call, kind, name)
+    )
+
+    launch(cloud.provider(), cloud.pool, "m-1")
+
+    assert troubles == []
+    assert JOB_KEY in cloud.boot_script("m-1")
+
+
 def test_a_replay_gives_a_pod_the_secret_that_a_dying_daemon_did_not(cloud):
     provider = cloud.provider()
     request = provider.plan(order(cloud.pool, "m-1"))

@@ -114,6 +114,8 @@ def test_a_pool_becomes_sbatchs_options_in_each_market():
         ({"sbatch_options": ["--comment=a\n#SBATCH --hold"]}, "one long option"),
         ({"sbatch_options": ["--time=5"]}, "the pool's `time_limit`"),
         ({"sbatch_options": ["--arr=1-9"]}, "--array cannot be changed"),
+        ({"sbatch_options": ["--hold"]}, "--hold cannot be changed"),
+        ({"sbatch_options": ["--ntasks-per-node=8"]}, "--ntasks-per-node cannot be changed"),
     ],
 )
 def test_a_bad_pool_is_refused_with_the_cause(pool, words):

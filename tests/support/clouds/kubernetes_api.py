@@ -117,6 +117,8 @@ class KubernetesApi:
         if kind == "pods" and self.fault in _REFUSALS:
             return refusal(*_REFUSALS[self.fault])
         stored, name = getattr(self, kind), body["metadata"]["name"]
+        if name in stored and kind == "secrets" and self.fault == "lost_reply":
+            raise Hangup  # or the adapter's own second try would settle it
         if name in stored:
             return refusal(409, "AlreadyExists", f'{kind} "{name}" already exists')
         given = {"uid": str(uuid.uuid4()), "namespace": NAMESPACE, "creationTimestamp": timestamp()}
