@@ -41,6 +41,12 @@ class Accelerator(Struct, frozen=True):
     name: str  # "A100", "A100-80GB", "H100", "L4"; compared without regard to case
     count: int
 
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """From "A100:8", or "A100" for one."""
+        name, _, count = text.partition(":")
+        return cls(name, int(count or 1))
+
 
 class Needs(Struct, frozen=True, kw_only=True):
     """What one node must have. An empty tuple allows anything."""

@@ -106,10 +106,7 @@ class PodPool(Placement):
 
     @property
     def accelerator(self) -> Accelerator | None:
-        if self.accelerators is None:
-            return None
-        name, _, count = self.accelerators.partition(":")
-        return Accelerator(name, int(count or 1))
+        return Accelerator.parse(self.accelerators) if self.accelerators else None
 
     def placement(self, market: Market) -> Placement | None:
         """What `on_demand` leaves unsaid is as on spot."""

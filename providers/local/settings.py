@@ -45,10 +45,7 @@ class LocalPool(BaseModel):
 
     @property
     def accelerator(self) -> Accelerator | None:
-        if self.accelerators is None:
-            return None
-        name, _, count = self.accelerators.partition(":")
-        return Accelerator(name, int(count or 1))
+        return Accelerator.parse(self.accelerators) if self.accelerators else None
 
     @property
     def prices(self) -> tuple[float, float]:

@@ -129,10 +129,7 @@ class SlurmPool(_Section):
 
     @property
     def accelerator(self) -> Accelerator | None:
-        if self.accelerators is None:
-            return None
-        name, _, count = self.accelerators.partition(":")
-        return Accelerator(name, int(count or 1))
+        return Accelerator.parse(self.accelerators) if self.accelerators else None
 
     @property
     def markets(self) -> tuple[Market, ...]:
