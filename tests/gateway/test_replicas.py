@@ -9,7 +9,7 @@ import pytest
 
 from supervisor.gateway import replicas
 from tests.support.serving import Service, error_of
-from tests.support.waiting import wait_for
+from tests.support.waiting import free_port, wait_for
 
 pytestmark = pytest.mark.system
 
@@ -102,6 +102,19 @@ def test_a_server_that_is_never_ready_or_exits_has_crashed(service):
     for problem, machine in cases.items():
         ending = machine.wait_exit()
         assert (ending.kind, problem in ending.detail) == ("crashed", True), ending
+
+
+def test_a_replica_never_takes_another_server_on_its_host_for_its_own(service):
+    """Or its probe would pass, and its requests would go to that server."""
+    [first], unbound = service.serve(), free_port()
+    loading = service.start("s2", run="sleep 1000", port=unbound)
+    loading.wait_report(lambda report: report.started_at)
+    with socket.create_server(("127.0.0.1", 0)) as stranger:
+        ports = service.seen()[first.rig.job].status.port, unbound, stranger.getsockname()[1]
+        machines = {port: service.start("s3", run="sleep 1000", port=port) for port in ports}
+        for port, machine in machines.items():
+            machine.wait_report(lambda report: report.exit or report.started_at)
+            assert f"port {port} is in use" in (machine.report().machine_fault or "")
 
 
 def _is_refused(service):

@@ -45,6 +45,7 @@ MACHINE_FAULTS = (
     errno.EMFILE,
     errno.ENFILE,
     errno.EAGAIN,
+    errno.EADDRINUSE,
 )
 FENCED = "a later attempt has started"
 

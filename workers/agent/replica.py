@@ -3,6 +3,7 @@
 The probe's thread, the attempt and the thread that listens to the gateways all write here.
 """
 
+import errno
 import http.client
 import random
 import socket
@@ -31,6 +32,7 @@ class Replica:
         self.on_status: Callable[[], None] = lambda: None
         self.status: Status | None = None  # until the first attempt
         self.port = 0
+        self._claimed = socket.socket(type=socket.SOCK_DGRAM)
         self._serving = serving
         self._reporter = reporter
         self._ring = ring
@@ -44,15 +46,32 @@ class Replica:
 
     def choose_port(self) -> int:
         """Anew for each attempt, since not every server can take a port that was just in use."""
-        if self._serving.port:
-            self.port = self._serving.port
-            return self.port
+        if port := self._serving.port:
+            # Another server there would pass this one's probe, and get its requests.
+            if _is_listened_on(port) or not self._claim(port):
+                remedy = "remove service.port, and listen on $SPOT_PORT"
+                raise OSError(errno.EADDRINUSE, f"port {port} is in use on this host; {remedy}")
+            return port
         for port in random.sample(PORTS, 100):
             with socket.socket() as trial, suppress(OSError):
                 trial.bind((LOOPBACK, port))
-                self.port = port
-                return port
+                if self._claim(port):
+                    return port
         raise OSError(f"no port from {PORTS.start} to {PORTS.stop - 1} is free for SPOT_PORT")
+
+    def _claim(self, port: int) -> bool:
+        """A server may load for minutes before it listens. So that no other replica on the host
+        takes its port meanwhile, each holds the UDP port of the same number."""
+        self._claimed.close()
+        self._claimed = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            self._claimed.bind((LOOPBACK, port))
+        except PermissionError:
+            pass  # under 1024, which the server may be allowed and the agent not
+        except OSError:
+            return False
+        self.port = port
+        return True
 
     @contextmanager
     def probing(self) -> Iterator[None]:
@@ -151,6 +170,12 @@ class Replica:
                 self._passes = not problem or (self._passes and failures < FAILURES_TO_UNREADY)
                 self._publish()
             is_over.wait(PROBE_AGAIN_S if problem else PROBE_EVERY_S)
+
+
+def _is_listened_on(port: int) -> bool:
+    with suppress(OSError), socket.create_connection((LOOPBACK, port), PROBE_LIMIT_S):
+        return True
+    return False
 
 
 def _ask(port: int, path: str) -> str | None:
