@@ -6,6 +6,7 @@ import hmac
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -54,7 +55,7 @@ class Directory:
         self._holders: Mapping[str, Holder] | None = None
         self._own_token: str | None = None
         self._routings: dict[str, Routing] = {}
-        self._look_ups: dict[str, asyncio.Task[None]] = {}
+        self._look_ups: dict[str, asyncio.Task[Routing | None]] = {}
         self._reading_tokens = asyncio.Lock()
         self._has_tried_tokens = asyncio.Event()
         self._failing: set[str] = set()
@@ -98,16 +99,15 @@ class Directory:
 
     async def routing(self, service: str) -> Routing | None:
         """Raises Unknown."""
-        if service not in self._routings:
-            await asyncio.shield(self.look_up(service))
-            if service not in self._routings and service in self._failing:
-                raise Unknown
-        return self._routings.get(service)
+        routing = self._routings.get(service) or await asyncio.shield(self.look_up(service))
+        if routing is None and service in self._failing:
+            raise Unknown
+        return routing
 
     def known_routing(self, service: str) -> Routing | None:
         return self._routings.get(service)
 
-    def look_up(self, service: str) -> asyncio.Task[None]:
+    def look_up(self, service: str) -> asyncio.Task[Routing | None]:
         """All who ask meanwhile share one read."""
         if service not in self._look_ups:
             task = self._look_ups[service] = asyncio.create_task(self._read_routing(service))
@@ -115,21 +115,20 @@ class Directory:
         return self._look_ups[service]
 
     async def _refresh(self, name: str) -> None:
+        """An idle service is forgotten, but not while its record could not be read again."""
+        await self.look_up(name)
         service = self.services.get(name)
-        if service and (service.replicas or service.waiting):
-            await self.look_up(name)
-        else:
+        if not (name in self._failing or (service and (service.replicas or service.waiting))):
             self._routings.pop(name, None)
             self.services.pop(name, None)
 
-    async def _read_routing(self, service: str) -> None:
-        try:
+    async def _read_routing(self, service: str) -> Routing | None:
+        with suppress(Unknown):
             found = await self._read(service, partial(self._sources.routing, service))
-        except Unknown:
-            return
-        known = self._routings.get(service)
-        if found and (known is None or found.revision >= known.revision):
-            self._routings[service] = found
+            known = self._routings.get(service)
+            if found and (known is None or found.revision >= known.revision):
+                self._routings[service] = found
+        return self._routings.get(service)
 
     async def _read(self, what: str, read: Callable[[], T]) -> T:
         try:

@@ -7,6 +7,8 @@ from workers.storage.tunnels import LOOPBACK
 
 Headers = list[tuple[str, str]]
 
+DISTINCT_TOKEN_LENGTH = 16  # a shorter one may be part of a header by chance
+
 _HOP_BY_HOP = frozenset({
     "connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection",
     "te", "trailer", "transfer-encoding", "upgrade",
@@ -34,15 +36,19 @@ def without(headers: Headers, unwanted: str) -> Headers:
 
 
 def for_replica(headers: Iterable[tuple[str, str]], token: str, peer: str, prefix: str) -> Headers:
-    """Some clients repeat the token in a header of their own, such as `api-key`."""
     given = end_to_end(headers)
-    kept = [(n, v) for n, v in given if n.lower() not in _NOT_FOR_REPLICAS and v != token]
+    kept = [(n, v) for n, v in given if n.lower() not in _NOT_FOR_REPLICAS and not _has(v, token)]
     by_name = {name.lower(): value for name, value in given}
     proxies = [value for name, value in given if name.lower() == "x-forwarded-for"]
     kept += [("X-Forwarded-For", ", ".join([*proxies, peer])), ("X-Forwarded-Prefix", prefix)]
     if "host" in by_name and "x-forwarded-host" not in by_name:
         kept.append(("X-Forwarded-Host", by_name["host"]))
     return kept
+
+
+def _has(value: str, token: str) -> bool:
+    """Clients and proxies repeat it, as in `api-key`, a cookie or `X-Forwarded-Authorization`."""
+    return token in value if len(token) >= DISTINCT_TOKEN_LENGTH else token == value
 
 
 def request_head(method: str, target: str, headers: Headers, port: int, body_bytes: int) -> bytes:
@@ -63,7 +69,9 @@ def for_client(headers: Headers, port: int, prefix: str) -> Headers:
 
 def _relocated(location: str, port: int, prefix: str) -> str:
     """A redirect within the replica becomes one within the endpoint."""
-    own = re.fullmatch(rf"(?:https?://{re.escape(LOOPBACK)}:{port}|(?!//))(/.*)", location)
+    origin = rf"https?://(?:{re.escape(LOOPBACK)}|localhost):{port}(?=[/?#]|$)"
+    own = re.fullmatch(rf"(?:{origin}|(?=/)(?!//))/?(.*)", location)
     if own is None:
         return location
-    return own[1] if own[1].startswith(f"{prefix}/") else prefix + own[1]
+    path = f"/{own[1]}"
+    return path if re.match(rf"{re.escape(prefix)}([/?#]|$)", path) else prefix + path

@@ -42,7 +42,11 @@ def test_the_least_busy_is_picked_and_a_noticed_one_only_if_needed(wanted, tried
     [
         ("/a?b", "/services/s1/a?b"),
         ("http://127.0.0.1:80/a", "/services/s1/a"),
+        ("http://127.0.0.1:80", "/services/s1/"),
+        ("http://localhost:80?a", "/services/s1/?a"),
         ("/services/s1/a", "/services/s1/a"),
+        ("/services/s1", "/services/s1"),
+        ("?page=2", "?page=2"),
         *((same, same) for same in ("a/b", "//example.com/a", "http://127.0.0.1:8000/a")),
     ],
 )
@@ -80,6 +84,46 @@ def test_the_last_good_copy_serves_through_an_outage_and_none_is_no_refusal():
         assert [directory.was_removed("ada", since) for since in (9, 11)] == [True, False]
 
     asyncio.run(go())
+
+
+def test_a_service_with_no_replica_is_forgotten_only_when_its_record_can_be_read_again():
+    """Its replicas may all be dialling again, while the bucket is still out of reach."""
+    routing, outage = Routing(revision=1, replicas=2), []
+
+    def read(service):
+        if outage:
+            raise BucketError("down")
+        return routing
+
+    async def go():
+        directory = Directory(Sources(routing=read))
+        await directory.look_up("s1")
+        outage.append(True)
+        await directory._refresh("s1")
+        assert await directory.routing("s1") == routing
+        outage.clear()
+        await directory._refresh("s1")
+        assert directory.known_routing("s1") is None
+        # A request that shares the read after which it is forgotten must not get a 404.
+        assert await asyncio.gather(directory._refresh("s1"), directory.routing("s1")) == [
+            None,
+            routing,
+        ]
+
+    asyncio.run(go())
+
+
+@pytest.mark.parametrize(
+    ("token", "value", "is_kept"),
+    [
+        *(("a-token-of-some-length", form, False) for form in ("{}", "Bearer {}", "a=1; key={}")),
+        ("json", "{}", False),
+        ("json", "application/{}", True),
+    ],
+)
+def test_no_header_that_holds_the_token_is_passed_on(token, value, is_kept):
+    passed = headers.for_replica([("X-Any", value.format(token))], token, "peer", "/services/s1")
+    assert ("X-Any" in dict(passed)) == is_kept
 
 
 def test_a_tunnel_sends_no_empty_packets(monkeypatch):
