@@ -51,6 +51,9 @@ def plan(
         kept |= {s.replica.id for s in wish.slots if s.replica and s.site in refusing}
 
     add, redirect, unwanted = _match(places, [r for r in replicas if not r.has_machine])
+    if sum(slot.site.market != "spot" for slot in layout.slots) > target.on_demand_base:
+        evidence = {r.id for r in replicas if zones.is_only_sign(r, pool_stats, now)}
+        unwanted = [name for name in unwanted if name not in evidence]
     surplus = _surplus(target, layout, kept, [r for r in replicas if r.has_machine])
     return Plan(
         add=add,

@@ -80,7 +80,9 @@ def advance(service: Service, fleet: Fleet) -> Service:
             service = replace(service, version=service.update.version, update=None)
         return replace(service, retiring=())
     retiring = [replica.id for replica in fleet.old if replica.id in service.retiring]
-    if not retiring and not _is_starting(fleet) and not service.pauses:
+    # Until an old one is marked, the replica that has passed its trial would be the one too many.
+    is_first = len(_ready(fleet.old)) >= service.wanted
+    if not retiring and (is_first or not (_is_starting(fleet) or service.pauses)):
         # The base goes first, since the replica that passed the trial is of the base if any is.
         serving = sorted(_ready(fleet.old), key=lambda replica: replica.market == "spot")
         retiring = [replica.id for replica in serving if replica.stays][: _batch(service)]

@@ -211,7 +211,8 @@ class _Step:
         target = Target(
             replicas=service.wanted,
             on_demand_base=min(terms.on_demand_base, service.wanted),
-            availability=terms.availability,
+            # Spares would take the room that the limits leave for an update.
+            availability=None if service.update and self._around.limits else terms.availability,
         )
         replicas = [replace(r, retiring=r.id in service.retiring) for r in self._replicas]
         wanted: list[tuple[Place, Terms]] = []
@@ -301,9 +302,12 @@ class _Step:
         prices = {id: self._price(id, grant) for id, grant in grants.items()}
         deal = service_money.deal(budget, list(self._members.values()), prices, entering, self._now)
         left = budget - deal.spent
-        if left <= 0 or (self._has_run_out and deal.lasts_s <= service_money.LAST_STRETCH_S):
-            return False
         is_low = deal.spent >= WARN_AT * budget
+        # While others run and much is left, one replica's spent allowance is only its own end.
+        is_last = is_low or not any(replica.has_machine for replica in self._replicas)
+        is_over = self._has_run_out and is_last and deal.lasts_s <= service_money.LAST_STRETCH_S
+        if left <= 0 or is_over:
+            return False
         for id, grant in grants.items():
             if id in entering and id not in deal.allowances:
                 del self.rulings[id]

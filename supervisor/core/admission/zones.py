@@ -48,6 +48,14 @@ def is_overdue(replica: Replica, now: float) -> bool:
     return late or replica.state == "refused"
 
 
+def is_only_sign(replica: Replica, pool_stats: Mapping[str, PoolStats], now: float) -> bool:
+    """It waits for spot that has not been refused, as in a queue. Were it released, its pools would
+    seem open again, and the on-demand machine that covers for it would be released in turn."""
+    waits = replica.market == "spot" and replica.stays and is_overdue(replica, now)
+    known = (pool_stats.get(f"{pool} spot", UNKNOWN).refusals_in_a_row for pool in replica.pools)
+    return waits and not all(known)
+
+
 def survey(
     replicas: Sequence[Replica],
     offers: Sequence[PoolOffer],
@@ -56,7 +64,8 @@ def survey(
 ) -> dict[tuple[str, Market], Site]:
     """By pool and market."""
     boots_s = [r.ready_at - r.since for r in replicas if r.ready_at is not None]
-    boot_s = median(boots_s or [offer.boot_s for offer in offers] or [0])
+    # The longest, or a spare that booted quickly would make itself seem needless.
+    boot_s = max(boots_s) if boots_s else median([offer.boot_s for offer in offers] or [0])
     unanswered = {(pool, r.market) for r in replicas if is_overdue(r, now) for pool in r.pools}
     spot = [r for r in replicas if r.has_machine and r.market == "spot"]
     noticed = {r.pools[0] for r in spot if r.leaves_at is not None}

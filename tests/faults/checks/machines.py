@@ -28,8 +28,9 @@ class Machines:
             )
 
     def changed(self, before, after):
-        ending = after.replica and after.replica.ending
-        if after.outcome or (ending and ending.cause == "budget"):
+        # A replica that has spent its allowance ends as a job would, but has no outcome.
+        has_ended = after.replica and after.replica.ending and after.spec.budget is not None
+        if after.outcome or (has_ended and self._world.checks.has_spent_allowance(after)):
             return
         for old in before.instances:
             new, vm = after.instance(old.id), self._world.cloud.vms.get(old.id)

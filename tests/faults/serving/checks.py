@@ -14,6 +14,7 @@ from tests.faults.serving.server import is_bad
 from tests.faults.serving.user import IN_FLIGHT, NO_SPARES
 from tests.faults.timeline import Violation
 from tests.faults.troubles import CONTROLLER, LAUNCHES, LISTINGS, TERMINATIONS, WORKERS
+from tests.faults.user import PAGE_AFTER_S
 
 # To hear of a death, sit out the longest pause after failures, boot, and start the server.
 RESTORED_WITHIN_S = 480
@@ -30,6 +31,10 @@ class ServiceChecks(Checks):
         self._outcomes = ServiceOutcomes(world, self.records, self._spending)
         self._pages = pages = ServicePages(world, self.records)
         self.expecting_pages, self.bucket_is_out = pages.expecting, pages.bucket_is_out
+
+    def has_spent_allowance(self, member):
+        start = self._world.cloud.billing.minimum_s * ON_DEMAND_PRICE / 3600
+        return self._spending.billed_by_now(member) + start >= member.spec.budget * (1 - KEPT_BACK)
 
 
 class Replicas:
@@ -207,7 +212,10 @@ class ServicePages(Pages):
         wrongs = {wrong for wrong in super()._wrongs() if wrong.kind != "no_capacity"}
         live = [record.job for record in self._records.values() if not record.job.outcome]
         since, status = self._world.checks.service.short_since.get("replicas"), status_of(live)
-        if since and status:
+        # A machine that has hung counts as ready until its silence is noticed.
+        world, now = self._world, self._world.timeline.now
+        may_not_know = world.troubles.spans(world.cloud.vms, now - 2 * PAGE_AFTER_S, now)
+        if since and status and not may_not_know:
             bearer = next(job for job in live if job.service is status)
             wrongs.add(Wrong("replicas_short", bearer.id, str(since)))
         return wrongs
