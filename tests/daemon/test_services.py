@@ -153,6 +153,13 @@ def test_an_update_in_the_moment_after_the_first_readiness_can_still_go_back():
     assert (service.version, service.update.version) == (1, 2)
 
 
+def test_the_status_shows_an_update_as_soon_as_it_is_acknowledged():
+    """Or a script that waits for the update to end would not wait at all."""
+    world = World().start()
+    world.update(run="serve better")
+    assert status_of(world.target().jobs).next_version == 2
+
+
 def test_replicas_keep_to_the_limits():
     world = World(limits={"total": {"machines": 2}})
     assert "no room for one more" in planning.plan(world.context, file()).warnings[0]

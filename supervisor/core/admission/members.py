@@ -89,3 +89,9 @@ def is_ready(job: Job) -> bool:
 def status_of(jobs: Iterable[Job]) -> ServiceStatus | None:
     statuses = (job.service for job in jobs if job.service)
     return max(statuses, key=lambda status: status.number, default=None)
+
+
+def bearer_of(jobs: Iterable[Job]) -> Job | None:
+    """The live member that is to hear the service's status: the one that has the newest."""
+    live = (job for job in jobs if job.outcome is None)
+    return max(live, key=lambda job: job.service.number if job.service else -1, default=None)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from supervisor.core.admission import services
 from supervisor.core.admission.groups import Group, member_id
-from supervisor.core.admission.members import is_ready
+from supervisor.core.admission.members import bearer_of, is_ready
 from supervisor.core.admission.service_state import Service, Terms
 from supervisor.core.observations import Amend
 from supervisor.core.state import Event, Job
@@ -104,14 +104,19 @@ def _add(parts: Parts, group: Group, version: ServiceVersion, key: str | None) -
             break
         number += 1
     # The admission may not have seen the first ready replica yet, and it is worth going back to.
-    is_serving = any(map(is_ready, commands.find(parts, group.id).jobs))
+    jobs = commands.find(parts, group.id).jobs
+    is_serving = any(map(is_ready, jobs))
     for _ in range(CONTENDED_RETRIES):
         reading = parts.admissions.read(group)
         service = reading.admission.service or Service()
         if service.newest_version >= number:
             return  # a write that seemed to fail has landed, or a later update has
         service = replace(service, has_served=service.has_served or is_serving)
-        if parts.admissions.append(reading.with_service(service.updated(number, key)), {}):
+        updated = reading.with_service(service.updated(number, key))
+        if written := parts.admissions.append(updated, {}):
+            # The next turn would tell it too, but `status` must not show the time before this.
+            if bearer := bearer_of(jobs):
+                parts.reconciler.tell(bearer.id, services.status(written.admission, terms))
             return
     raise Contended
 

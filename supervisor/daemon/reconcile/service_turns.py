@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from supervisor.core.admission import services
 from supervisor.core.admission.grants import Admission
 from supervisor.core.admission.groups import Group, shared_budget
-from supervisor.core.admission.members import Member, is_ready, members_of, status_of
+from supervisor.core.admission.members import Member, bearer_of, is_ready, members_of
 from supervisor.core.admission.service_state import Service
 from supervisor.core.limits import Limits
 from supervisor.core.spec import Timeouts
@@ -202,10 +202,10 @@ class ServiceTurns:
         self._parts.bucket.create(protocol.task_key(job, number), protocol.encode(task))
 
     def _tell_status(self, admission: Admission, newest: ServiceVersion, jobs: list[Job]) -> None:
-        live = [job for job in jobs if job.outcome is None]
-        status, known = services.status(admission, newest.terms), status_of(live)
-        if known is None or replace(known, number=status.number) != status:
-            bearer = next((job for job in live if job.service is known), live[0])
+        status, bearer = services.status(admission, newest.terms), bearer_of(jobs)
+        if bearer and not (
+            bearer.service and replace(bearer.service, number=status.number) == status
+        ):
             self._parts.reconciler.tell(bearer.id, status)
 
     def _route(self, admission: Admission, newest: ServiceVersion, known: _Known) -> None:
