@@ -13,6 +13,7 @@ from supervisor.gateway.tunnels import Channel, Tunnel, Unreachable
 
 MAX_HEAD_BYTES = 64 * 1024
 BUFFER_BYTES = 64 * 1024  # with more unread, the replica is held back
+DYING_LIMIT_S = 2  # by which a dying server's port may outlast its connections
 
 
 class CutOff(Exception):
@@ -35,6 +36,7 @@ class Exchange:
         self._head_bytes = 0
         self._unread = b""
         self._is_paused = self._is_whole = self._is_framed = self._is_closed = False
+        self._ended_in_order = False
         self._problem = "closed the connection"
 
     async def send(self, head: bytes, body: bytes) -> None:
@@ -72,15 +74,32 @@ class Exchange:
 
     async def _ended_by_closing(self) -> bool:
         """A reply with no length ends as a server's death does, but that closes its port too."""
-        if not self.status or self._is_framed or self._parser is None:
+        if not (self.status and self._ended_in_order) or self._is_framed or self._parser is None:
             return False
+        trial = Exchange(self._tunnel, self._port, is_head=False)
         try:
-            _, writer = await self._tunnel.open_port(self._port)
-        except Unreachable:
+            self._is_whole = await trial._finds_server_alive()
+        finally:
+            trial.close()
+        return self._is_whole
+
+    async def _finds_server_alive(self) -> bool:
+        """An open port is no proof, since a dying process closes its sockets one by one.
+
+        Given a connection with no request, a live server closes it, and a dying port resets it.
+        """
+        try:
+            self._channel = channel = await self._tunnel.connect(self._port, self)
+            channel.write_eof()
+            async with asyncio.timeout(DYING_LIMIT_S):
+                while not self._is_closed:
+                    self._waiter = self._loop.create_future()
+                    await self._waiter
+        except TimeoutError:
+            return True  # it is busy
+        except (Unreachable, OSError):
             return False
-        writer.close()
-        self._is_whole = True
-        return True
+        return self._ended_in_order
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
@@ -106,8 +125,9 @@ class Exchange:
             self._channel.pause_reading()
         self._wake()
 
-    def end(self) -> None:
+    def end(self, *, is_orderly: bool) -> None:
         self._is_closed = True
+        self._ended_in_order |= is_orderly
         self._wake()
 
     def on_header(self, name: bytes, value: bytes) -> None:

@@ -25,11 +25,11 @@ class _Session(asyncssh.SSHTCPSession[bytes]):
         self._receiver.receive(data)
 
     def eof_received(self) -> bool:
-        self._receiver.end()
+        self._receiver.end(is_orderly=True)
         return False
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._receiver.end()
+        self._receiver.end(is_orderly=False)
 
 
 class SshTunnel:
@@ -48,9 +48,6 @@ class SshTunnel:
         # Statuses show that it is alive. SSH's own check sets a timer anew for every packet.
         self.connection.set_keepalive(0)
         return channel
-
-    async def open_port(self, port: int) -> tuple[Reader, Writer]:
-        return await _opened(self.connection.open_connection(LOOPBACK, port))
 
     async def open_visit(self, ticket: str) -> tuple[Reader, Writer]:
         return await _opened(self.connection.open_unix_connection(ticket))

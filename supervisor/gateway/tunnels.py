@@ -16,11 +16,13 @@ class Unreachable(Exception):
 
 class Receiver(Protocol):
     def receive(self, data: bytes) -> None: ...
-    def end(self) -> None: ...
+    def end(self, *, is_orderly: bool) -> None:
+        """Orderly if the server closed its end, and did not reset it. Only the first call tells."""
 
 
 class Channel(Protocol):
     def write(self, data: bytes, /) -> None: ...
+    def write_eof(self) -> None: ...
     def pause_reading(self) -> None: ...
     def resume_reading(self) -> None: ...
     def abort(self) -> None: ...
@@ -30,9 +32,6 @@ class Tunnel(Protocol):
     """Every method raises Unreachable."""
 
     async def connect(self, port: int, receiver: Receiver) -> Channel:
-        """As `open_port`, at a lower cost for each piece that arrives."""
-
-    async def open_port(self, port: int) -> tuple[Reader, Writer]:
         """On the machine's loopback."""
 
     async def open_visit(self, ticket: str) -> tuple[Reader, Writer]:

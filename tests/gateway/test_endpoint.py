@@ -218,6 +218,16 @@ def test_a_reply_that_is_cut_off_never_looks_whole(service, framing):
         service.connect(head.encode() + cut).makefile("rb").read()
 
 
+def test_a_reply_with_no_length_is_whole_only_if_its_server_closes_in_order(service):
+    reply = service.ask("reset?until=f")
+    assert reply.read(4) == b"half"
+    (service.machines[reply.headers["X-Replica"]].workdir / "f").touch()
+    with pytest.raises(http.client.IncompleteRead):
+        reply.read()
+    body = b"x" * (8 << 20)  # enough to hold the server back, so that its end waits in line
+    assert raw_reply(service, b"HTTP/1.0 200 OK\r\n\r\n" + body).read() == body
+
+
 @pytest.mark.parametrize(
     "reply",
     [b"SSH-2.0\r\n", b"HTTP/1.1 101 Switch\r\n\r\n", b"HTTP/1.1 200 OK\r\nX: " + b"y" * 200_000],

@@ -10,6 +10,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from supervisor.gateway import server
+from supervisor.gateway.exchange import Exchange
 from supervisor.gateway.tunnels import Unreachable
 from tests.support.agents import Rig
 from tests.support.visitors import PINNED, RunningGateway, announce, mailbox, own_key
@@ -73,13 +74,14 @@ def test_a_tunnel_reaches_a_port_on_the_machines_loopback(gateway, pair):
     async def ask(tunnel):
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
-            reader, writer = await tunnel.open_port(port)
+            exchange = Exchange(tunnel, port, is_head=False)
+            await exchange.send(b"", b"")
             with listener.accept()[0] as line:
-                line.sendall(b"pong")
-            answer = await reader.read(-1)
-            writer.close()
+                line.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\npong")
+            answer = await exchange.read()
+            exchange.close()
         with pytest.raises(Unreachable):
-            await tunnel.open_port(port)
+            await tunnel.connect(port, exchange)
         return answer
 
     assert gateway.call(ask(gateway.tunnel(*pair[:2]))) == b"pong"

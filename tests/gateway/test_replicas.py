@@ -77,6 +77,12 @@ def test_a_stop_waits_for_the_requests_in_flight(service):
     assert "drain_cut_short" in [note.kind for note in machine.report().notes]
 
 
+def test_a_dying_servers_port_does_not_make_its_reply_look_whole(service):
+    service.serve()
+    with pytest.raises(http.client.IncompleteRead):
+        service.ask("expire").read()
+
+
 def test_an_unhealthy_replica_gets_no_requests_and_then_crashes(service):
     service.route(wait_s=0.2)
     [machine] = service.serve(unhealthy_after_s=4)

@@ -7,6 +7,8 @@ import asyncio
 import hashlib
 import json
 import os
+import socket
+import struct
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -63,6 +65,24 @@ class Call:
         with Path(self.query["count"]).open("a") as count:
             count.write("x")
         self.begin()
+
+    async def reset(self):
+        """Aborts a reply that has no length, once the file `until` is there."""
+        self.begin("X-Unframed: yes")
+        self.writer.write(b"half")
+        while not Path(self.query["until"]).exists():
+            await asyncio.sleep(0.02)
+        line = self.writer.get_extra_info("socket")
+        line.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.writer.transport.abort()
+
+    async def expire(self):
+        """Dies in a reply that has no length, and its port outlasts the connection a little."""
+        self.begin("X-Unframed: yes")
+        self.writer.write(b"half")
+        self.writer.write_eof()
+        time.sleep(0.3)
+        os._exit(1)
 
     async def flood(self):
         self.begin()
