@@ -39,15 +39,15 @@ class Spending:
         limit = self._allowances[job.id] if job.spec.group else budget
         now = self._world.timeline.now
         if (bill := self._bill(job.id, now)) > limit + CENT:
-            ran_out_at = self._moment_of(job.id, limit + CENT)
-            for other in self._machines(job.id):
-                late_s = min(other.stop_asked_at, now) - self._stoppable_at(other, ran_out_at)
-                if late_s > 0:
-                    raise Violation(
-                        f"overspent: {job.id} is billed ${bill:.2f} of ${limit:.2f}, "
-                        f"and {other.instance} could have been stopped {late_s:.0f}s earlier"
-                    )
+            if delay := self._needless_delay(job.id, limit):
+                raise Violation(
+                    f"overspent: {job.id} is billed ${bill:.2f} of ${limit:.2f}, {delay}"
+                )
             self._excused[job.id] = max(self._excused[job.id], bill - limit)
+        # A service takes back part of an allowance, and the sum counts only what is left of it.
+        left = job.spec.budget
+        if job.replica and bill > left + CENT and not self._needless_delay(job.id, left):
+            self._excused[job.id] = max(self._excused[job.id], bill - left)
         members = self._members(job)
         if job.spec.group and not any(vm.job in members for vm in self._cloud.running()):
             total = sum(self._bill(member, now) - self._excused[member] for member in members)
@@ -55,6 +55,15 @@ class Spending:
                 raise Violation(
                     f"overspent: group {job.spec.group} is billed ${total:.2f} of ${budget:.2f}"
                 )
+
+    def _needless_delay(self, job, limit):
+        """In stopping a machine of a job that has passed this limit, if no fault forced it."""
+        ran_out_at, now = self._moment_of(job, limit + CENT), self._world.timeline.now
+        for vm in self._machines(job):
+            late_s = min(vm.stop_asked_at, now) - self._stoppable_at(vm, ran_out_at)
+            if late_s > 0:
+                return f"and {vm.instance} could have been stopped {late_s:.0f}s earlier"
+        return None
 
     def is_exhausted(self, job):
         """Whether what is left might not start and stop the job's machines once more."""
