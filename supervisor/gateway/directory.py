@@ -128,6 +128,8 @@ class Directory:
             known = self._routings.get(service)
             if found and (known is None or found.revision >= known.revision):
                 self._routings[service] = found
+                if found.ended and service in self.services:
+                    self.services[service].announce()  # to the requests that wait
         return self._routings.get(service)
 
     async def _read(self, what: str, read: Callable[[], T]) -> T:

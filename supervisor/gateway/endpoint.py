@@ -14,7 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from supervisor.gateway.directory import Directory, Unknown
 from supervisor.gateway.metrics import Metrics
-from supervisor.gateway.relay import Refusal, Relay
+from supervisor.gateway.relay import Refusal, Relay, has_ended
 from workers.storage.services import Routing
 
 MAX_BODY_BYTES = 32 << 20
@@ -133,7 +133,7 @@ class Endpoint:
         if routing is None:
             raise Refusal(404, "not_found", f"no service has the id {service}")
         if routing.ended:
-            raise Refusal(410, "ended", f"the service {service} has ended")
+            raise has_ended(service)
         return routing
 
     def _demand_room(self, request: web.BaseRequest, service: str) -> None:

@@ -30,6 +30,10 @@ class Refusal(Exception):
         self.code = code
 
 
+def has_ended(service: str) -> Refusal:
+    return Refusal(410, "ended", f"the service {service} has ended")
+
+
 class Relay:
     def __init__(
         self,
@@ -119,6 +123,8 @@ class Relay:
             self._routing = self._directory.known_routing(self._service) or self._routing
             if replica := service.pick(self._routing.replicas, self._tried):
                 return replica
+            if self._routing.ended:
+                raise has_ended(self._service)
             service.waiting += 1
             try:
                 async with asyncio.timeout(give_up_at - time.monotonic()):

@@ -147,7 +147,7 @@ def test_a_service_from_submit_to_rm(tmp_path):
 
         deployment.ctl("cancel", "chat")
         assert not machines(deployment)
-        wait_for(lambda: not isinstance(ask(endpoint), str), "the endpoint to close")
+        assert ask(endpoint) == 410
         deployment.ctl("resume", "chat", "--env", "SAYS=three")
         wait_settled(deployment, service, 1, version=3)
         assert ask(endpoint) == "three!"

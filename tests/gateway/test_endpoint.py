@@ -162,6 +162,14 @@ def test_the_queue_is_bounded(service, monkeypatch):
     wait_for(lambda: not service.directory.services["s5"].waiting, "it to leave the queue")
 
 
+def test_a_request_stops_waiting_when_its_service_ends(service):
+    service.route("s6")
+    waiter = service.send(to="s6")
+    wait_for(lambda: service.directory.services["s6"].waiting, "it to wait")
+    service.route("s6", ended=True)
+    assert error_of(waiter.getresponse()) == (410, "ended")
+
+
 def test_a_stream_is_not_buffered_and_the_next_requests_avoid_its_replica(service):
     reply = service.ask("hold?until=a&first=one")
     assert reply.read(3) == b"one"
