@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import httptools
 
+from supervisor.gateway.headers import request_head
 from supervisor.gateway.tunnels import Channel, Tunnel, Unreachable
 
 MAX_HEAD_BYTES = 64 * 1024
@@ -86,20 +87,19 @@ class Exchange:
     async def _finds_server_alive(self) -> bool:
         """An open port is no proof, since a dying process closes its sockets one by one.
 
-        Given a connection with no request, a live server closes it, and a dying port resets it.
+        A live server answers a harmless request, if only with an error. A dying port resets it.
         """
         try:
-            self._channel = channel = await self._tunnel.connect(self._port, self)
-            channel.write_eof()
+            await self.send(request_head("OPTIONS", "*", [], self._port, 0), b"")
             async with asyncio.timeout(DYING_LIMIT_S):
-                while not self._is_closed:
+                while not (self.status or self._is_closed):
                     self._waiter = self._loop.create_future()
                     await self._waiter
         except TimeoutError:
             return True  # it is busy
-        except (Unreachable, OSError):
+        except Unreachable:
             return False
-        return self._ended_in_order
+        return bool(self.status or self._head_bytes or self._ended_in_order)
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
