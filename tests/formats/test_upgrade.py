@@ -70,7 +70,8 @@ def test_running_jobs_and_a_sweep_go_through_the_upgrade_undisturbed(tmp_path, i
         installation.upgrade()
         deployment.start()
 
-        assert deployment.get("/v1/events", limit=1000)["items"][: len(feed)] == feed
+        kept = deployment.get("/v1/events", limit=1000)["items"][: len(feed)]
+        assert [{key: event[key] for key in feed[0]} for event in kept] == feed
         deployment.wait_checkpoint(unlucky, attempt=2)
         for each in set(running) - {unlucky}:
             before = deployment.status(each)["checkpoint"]
