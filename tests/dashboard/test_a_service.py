@@ -1,5 +1,7 @@
 """A real service's page, through a drill, an update that fails, and its cancel."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -54,7 +56,8 @@ def test_the_page_follows_the_replicas(page, tmp_path):
         expect(readiness).to_contain_text("The last update failed. Version 1 stays")
         expect(region(page, "Recently ended").get_by_text("crashed")).to_have_count(3)
         alert = page.get_by_role("article", name="Service update stopped")
-        expect(alert).to_contain_text("$3.70/h")  # the whole service's
+        # The whole service's: on-demand, and spot in either pool.
+        expect(alert).to_contain_text(re.compile(r"\$3\.[67]0/h"))
 
         page.set_viewport_size(PHONE)
         assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
