@@ -421,6 +421,8 @@ def reason_to_give_up(step: Step, cohort: list[Instance]) -> str | None:
             return None
         return _reason_to_wait(step, plan, last, cohort, market.discounted(step), eagerness=2)
     since = max(instance.requested_at for instance in cohort) + plan.times.restart_s
+    if all(instance.state == "ready" for instance in cohort):
+        since = step.now + plan.times.restore_s  # as `_is_exposed` will judge the next attempt
     if len(cohort) >= job.spec.min_nodes and runs.outlast_the_work(step, cohort, since):
         return None  # it is as safe as on-demand, and further along
     step.wake_at(plan.last_call, plan.too_late)
