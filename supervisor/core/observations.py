@@ -24,6 +24,7 @@ class Launched(_Tagged, frozen=True, kw_only=True):
     cloud_id: str = ""
     ends_at: float | None = None  # of a flex machine's run
     listed: bool = False  # a listing also shows a machine whose launch may yet be refused
+    has_ended: bool = False  # so it may never have left its queue, and `at` is when it joined
 
 
 class Queued(Launched, frozen=True, kw_only=True):
@@ -70,6 +71,7 @@ class Reported(_Tagged, frozen=True, kw_only=True):
 
     instance: str
     sequence: int
+    sent_at: float | None = None
     address: str = ""
     ready_at: float | None = None
     startup: Startup | None = None

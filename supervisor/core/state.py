@@ -65,7 +65,7 @@ class Instance(Struct, kw_only=True, omit_defaults=True):
     version: int = 1  # of the job, when it was requested
     requested_at: float  # or when it left a queue, so that the wait counts as no part of its boot
     queued_at: float | None = None  # when we learned that it waits for room
-    queued_until: float | None = None  # last seen waiting; None once the cloud has dated its start
+    queued_until: float | None = None  # it had not started by then; None once the cloud says when
     queue_reason: str = ""  # the provider's words
     run_s: float | None = None  # for how long a flex machine is asked for
     ends_at: float | None = None  # of that run, once the cloud has said

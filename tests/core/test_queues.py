@@ -176,6 +176,29 @@ def test_a_start_that_the_agent_reports_first_is_billed_from_when_the_cloud_says
     assert billing.spent(world.job, world.now) == pytest.approx(1)
 
 
+@pytest.mark.parametrize("field", ["ready_at", "sent_at"])
+def test_a_wait_that_nobody_saw_is_not_billed(field):
+    world = Clusters([cluster(price=1)], answering=False)
+    [request] = world.job.instances
+    world.now += 10 * HOUR  # the daemon died before it stored the reply
+    started = world.launched(request)
+    world.now += 2 * HOUR
+    world.report(request.id, **{field: world.now - HOUR})
+    assert billing.spent(world.job, world.now) == pytest.approx(1)
+    world.tell(started)
+    assert billing.spent(world.job, world.now) == pytest.approx(2)
+
+
+def test_a_request_that_is_listed_as_ended_is_billed_only_if_it_left_its_queue():
+    for waited_s, cost in (0, 0), (HOUR / 2, 0.5):
+        world = Clusters([cluster(price=1)])
+        [request] = world.queued
+        world.wait(HOUR)
+        listed = replace(world.launched(request), at=START + waited_s, listed=True, has_ended=True)
+        world.tell(listed, seen.Gone(instance=request.id))
+        assert billing.spent(world.job, world.now) == pytest.approx(cost)
+
+
 def test_a_clock_that_is_behind_the_providers_does_not_backdate_a_sighting():
     world = Clusters([cluster(price=1)])
     [request] = world.queued

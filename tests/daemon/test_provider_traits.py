@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from providers import base
 from supervisor.api import views
+from supervisor.core.jobs.queues import FIRST_LOOK_S
 from supervisor.daemon.errors import RequestError
 from supervisor.daemon.fleet.bucket_access import BucketAccess
 from supervisor.daemon.operations import planning
@@ -185,3 +186,27 @@ def test_two_machines_that_stay_under_one_id_are_both_removed():
     assert daemon.job.instance(name).state == "booting"
     daemon.run(60)
     assert name not in daemon.cloud.vms
+
+
+def test_an_id_is_billed_until_the_later_of_its_two_machines_ends():
+    daemon = daemon_with(has_launch_tokens=False)
+    daemon.submit()
+    daemon.run(200, tick_s=10)
+    [name], machines = sent(daemon), daemon.cloud.machines
+    runner = replace(daemon.cloud.vms.pop(name), state="gone", ended_at=daemon.now)
+    loser = replace(runner, cloud_id="twin", ended_at=daemon.now - 150)
+    daemon.cloud.machines = lambda region: [*machines(region), runner, loser]
+    daemon.run(20)
+    assert [bill.ended_at for bill in daemon.job.bills] == [runner.ended_at]
+
+
+def test_a_request_that_must_make_room_under_a_limit_first_gets_the_schedulers_look():
+    daemon = daemon_with(pools=2, settings={"limits": {"total": {"machines": 1}}})
+    for pool in daemon.cloud.pools:
+        queue_in(daemon, pool.zone)
+    daemon.submit()
+    daemon.run(FIRST_LOOK_S - 5)
+    [first] = sent(daemon)
+    assert list(daemon.cloud.vms) == [first]
+    daemon.run(20)
+    assert list(daemon.cloud.vms) == sent(daemon)[1:] != []

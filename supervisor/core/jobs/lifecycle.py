@@ -145,7 +145,7 @@ def _observe_instance(step: Step, instance: Instance, observation: seen.Observat
         case seen.Terminating():
             endings.on_terminating(step, instance)
         case seen.Noticed():
-            launches.presume(step, instance, step.now)
+            launches.presume(step, instance)
             evictions.on_notice(step, instance, observation)
         case seen.Drill():
             evictions.on_drill(step, instance, observation)

@@ -96,9 +96,10 @@ def make_room(step: Step, choices: list[Choice]) -> None:
     if not free or not room.has_none_for(step, free):
         return
     # Its place in the queue is worth more than a second question to a pool that has refused.
-    step.wake_at(stale_at := max(i.queued_at or 0 for i in waiting) + timing.gang_wait_s)
     untried = any(scope_key(c.offer, c.market) not in job.drought.refusals for c in free)
-    for instance in waiting if untried or step.reached(stale_at) else ():
+    since = max(instance.queued_at or 0 for instance in waiting)
+    step.wake_at(due_at := since + (FIRST_LOOK_S if untried else timing.gang_wait_s))
+    for instance in waiting if step.reached(due_at) else ():
         key = scope_key(instance.offer, instance.market)
         drought.avoid(step, key, MAKING_ROOM_TRIES * timing.retry_max_s)
         endings.release(step, instance, "the limits leave no room to ask other pools beside it")

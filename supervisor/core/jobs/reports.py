@@ -24,7 +24,7 @@ def on_report(step: Step, instance: Instance, report: Reported) -> None:
     instance.report_sequence = report.sequence
     instance.address = report.address
     alive_at = report.startup.began_at if report.startup else report.ready_at
-    launches.presume(step, instance, alive_at or step.now)
+    launches.presume(step, instance, alive_at or report.sent_at)
 
     if report.ready_at is not None and instance.ready_at is None:
         _on_ready(step, instance, report.ready_at)

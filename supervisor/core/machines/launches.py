@@ -48,10 +48,13 @@ def request(step: Step, offer: PoolOffer, market: Market, count: int) -> None:
             step.log("requested", f"asking for {offer.pool} ({market})", instance)
 
 
-def presume(step: Step, instance: Instance, alive_at: float) -> None:
+def presume(step: Step, instance: Instance, alive_at: float | None = None) -> None:
     """The machine exists, though its cloud has not yet said since when."""
+    if alive_at and not instance.exists:
+        # With the reply to its launch lost, it may have waited in a queue for hours unseen.
+        instance.queued_until = instance.queued_until or instance.requested_at
     was_queued = instance.queued_until is not None
-    _confirm(step, instance, alive_at - instance.offer.boot_s if was_queued else 0)
+    _confirm(step, instance, (alive_at or step.now) - instance.offer.boot_s if was_queued else 0)
 
 
 def _date_start(step: Step, instance: Instance, at: float) -> None:
@@ -88,6 +91,8 @@ def on_launched(step: Step, seen: Launched) -> None:
         instance.cloud_id = seen.cloud_id or instance.cloud_id
         if isinstance(seen, Queued):
             _on_queued(step, instance, seen)
+            return
+        if seen.has_ended and seen.at <= (instance.queued_until or 0):
             return
         _confirm(step, instance, seen.at)
         if instance.queued_until is not None and instance.repriced_at is None:

@@ -106,6 +106,7 @@ def _observation(report: protocol.Report, skew_s: float) -> Reported:
     return Reported(
         instance=report.instance,
         sequence=report.sequence,
+        sent_at=when(report.sent_at),
         address=report.address[:255],
         ready_at=when(report.ready_at),
         startup=_startup(report.startup, skew_s) if report.startup else None,

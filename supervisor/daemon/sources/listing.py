@@ -100,8 +100,7 @@ class ListingSource:
         counts = Counter(machine.instance for machine in machines if machine.state != "gone")
         twins = (name for name, count in counts.items() if count > 1)
         self._twins_since = {name: self._twins_since.get(name, began) for name in twins}
-        # Of two that share an id, the one that still costs money is the one to know about.
-        return {m.instance: m for m in sorted(machines, key=lambda m: _BY_COST.index(m.state))}
+        return _by_instance(machines)
 
     def _compare(
         self, job: Job, instance: Instance, machine: Machine | None, began: float
@@ -217,4 +216,16 @@ class ListingSource:
 
 
 def _sighted(machine: Machine, at: float) -> Launched:
-    return replace(sighting(machine, place_of(machine.pool), at), listed=True)
+    seen = sighting(machine, place_of(machine.pool), at)
+    return replace(seen, listed=True, has_ended=machine.state in ("stopped", "gone"))
+
+
+def _by_instance(machines: list[Machine]) -> dict[str, Machine]:
+    """Two that share an id count as the one that still costs money, until the later one ends."""
+    merged: dict[str, Machine] = {}
+    for machine in sorted(machines, key=lambda machine: _BY_COST.index(machine.state)):
+        if (twin := merged.get(machine.instance)) and machine.ended_at is not None:
+            ended_at = twin.ended_at and max(twin.ended_at, machine.ended_at)
+            machine = replace(machine, ended_at=ended_at)
+        merged[machine.instance] = machine
+    return merged

@@ -22,6 +22,7 @@ class Spending:
         self._allowances = Counter()  # the most that each member of a group has been granted
         self._excused = Counter()  # dollars past its limit, which faults forced on a job
         self._held = defaultdict(dict)  # job -> instance -> [asked for, last seen in the record]
+        self._seen_started = set()
 
     def recorded(self, before, job):
         now = self._world.timeline.now
@@ -29,6 +30,8 @@ class Spending:
             self._allowances[job.id] = max(self._allowances[job.id], job.spec.budget or 0)
         for instance in (*(before.instances if before else ()), *job.instances):
             self._held[job.id].setdefault(instance.id, [instance, now])[1] = now
+        self._seen_started.update(instance.id for instance in job.instances if instance.exists)
+        self._seen_started.update(bill.instance for bill in job.bills)
 
     def machine_ended(self, vm):
         job = self._records[vm.job].job
@@ -101,7 +104,13 @@ class Spending:
         return [j for j, r in self._records.items() if r.job.spec.group == job.spec.group]
 
     def _machines(self, job):
-        return [vm for vm in self._cloud.vms.values() if vm.job == job and vm.agent]
+        ours = (vm for vm in self._cloud.vms.values() if vm.job == job and vm.agent)
+        return [vm for vm in ours if not self._left_no_trace(vm)]
+
+    def _left_no_trace(self, vm):
+        """A request that started, and was withdrawn before a listing or its agent could tell."""
+        is_unseen = vm.was_queued and vm.instance not in self._seen_started
+        return is_unseen and vm.stop_asked_at < vm.agent.boots_at
 
     def _bill(self, job, until):
         """The cloud's, but a rise in price counts only once the controller must have seen it."""
