@@ -11,7 +11,7 @@ from supervisor.files.config import load_config
 from tests.support.clouds.azure import Harness
 from tests.support.clouds.azure_arm import IDENTITY
 from tests.support.launching import boot_data
-from workers.storage.bucket import Bucket
+from workers.storage.bucket import Bucket, BucketError
 
 AZURE_POOL = Pool("azure", "eastus", "eastus-1", "Standard_D4s_v5")
 
@@ -89,3 +89,12 @@ def test_a_buckets_region_prices_transfers_from_other_regions(tmp_path, provider
         return found.egress_per_gb(Offer(pool=pool, notice_s=30, billing=billing, **prices))
 
     assert (egress("home1"), egress("away1")) == ((0, 0), (0.02, 0.02))
+
+
+@pytest.mark.parametrize("url", ["s3://training", "gs://training", "az://training"])
+@pytest.mark.parametrize(
+    "option", ["allow_http", "AWS_ALLOW_HTTP", "timeout", "proxy_url", "http2_only", "user_agent"]
+)
+def test_a_setting_of_the_http_client_is_refused_by_name(url, option):
+    with pytest.raises(BucketError, match=f"remove the option {option}:"):
+        Bucket(url, {option: "true"})

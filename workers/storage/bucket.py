@@ -41,6 +41,12 @@ _STREAM_BYTES = 1 << 20
 _NO_BUCKET = re.compile("NoSuchBucket|ContainerNotFound|specified bucket does not exist")
 # obstore gives a refusal's status and body only as text.
 _REFUSAL = re.compile(r"non-2xx status code: (\d{3})[^:]*: (.*)", re.DOTALL)
+# obstore panics when it finds a setting of its HTTP client among a store's.
+_CLIENT_SETTING = re.compile(
+    r"(aws_|azure_|google_)?((allow|http[12]|pool|proxy)_.+|(connect_|read_)?timeout"
+    r"|default_content_type|randomize_addresses|user_agent)",
+    re.IGNORECASE,
+)
 _CAUSE_CHARACTERS = 600
 _DRAFT = re.compile(r"#\d+$")
 _DRAFT_ABANDONED_S = 600
@@ -215,6 +221,11 @@ def _read_credentials(path: str) -> "S3Credential":
 class _Cloud:
     def __init__(self, url: str, options: Mapping[str, str], credential_provider: object) -> None:
         config = dict(options)
+        if refused := next(filter(_CLIENT_SETTING.fullmatch, config), None):
+            raise ValueError(
+                f"remove the option {refused}: the HTTP client cannot be configured, "
+                "and an http:// endpoint needs no setting"
+            )
         if path := config.pop(CREDENTIALS_FILE, None):
             credential_provider = partial(_read_credentials, path)
         if not url.startswith("s3://"):
