@@ -42,7 +42,7 @@ def test_a_job_is_refused_evicted_killed_and_starved_on_aws_and_finishes(tmp_pat
 
             [first] = machines_of(cloud, job)
             cloud.give_notice(first)
-            wait_for(lambda: "attempt 2 starts" in deployment.logs(job), "the next attempt's log")
+            deployment.wait_logged(job, "attempt 2 starts")
             cloud.kill(first)
 
             cloud.set_capacity(None, 0)

@@ -54,7 +54,7 @@ def test_refused_uploads_page_and_the_job_succeeds_only_once_its_result_is_store
     with uploads_refused(deployment, job):
         assert page(pager, "checkpoint_stale")["jobs"] == [job]
         deployment.finish()
-        wait_for(lambda: "finished" in deployment.logs(job), "the command to end")
+        deployment.wait_logged(job, "finished")
         assert page(pager, "uploads_failing")["jobs"] == [job]
         assert deployment.status(job)["state"] == "running"
 

@@ -11,7 +11,7 @@ def test_a_notice_starts_the_save_and_the_replacement_together(tmp_path):
     """The trainer exits 0 half-way and saves only when asked; the job goes on from that save."""
     with Deployment(tmp_path) as deployment:
         job = deployment.submit_counter(envs={"SAVE_EVERY": "1000000"})
-        wait_for(lambda: "starts at step 0" in deployment.logs(job), "the trainer to start")
+        deployment.wait_logged(job, "starts at step 0")
 
         deployment.set_capacity(POOL_A, 0)
         deployment.wait_running(job, attempt=2)

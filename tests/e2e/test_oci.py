@@ -42,6 +42,7 @@ def test_a_job_survives_a_failed_launch_a_lost_reply_a_notice_and_a_machine_that
 
     cloud.give_notice(unanswered.name)
     deployment.wait_checkpoint(job, attempt=2)
+    deployment.wait_logged(job, "attempt 2 starts")
     cloud.kill(unanswered.name)
 
     cloud.set_fault("delete_fails")

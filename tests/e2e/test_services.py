@@ -137,7 +137,7 @@ def test_a_service_from_submit_to_rm(tmp_path):
             replace_by(lambda: deployment.ctl("evict", "chat", "--notice", "5m"))
         assert set(answers) == {"one!"}
         replace_by(lambda: deployment.ctl("exec", "chat", "--", "touch", "unhealthy"))
-        assert deployment.ctl("logs", "chat").stdout.count("serving one") == 3
+        wait_for(lambda: deployment.ctl("logs", "chat").stdout == "serving one\n" * 3, "each log")
 
         before, broken = machines(deployment), job("two", run="echo no model; exit 3")
         deployment.call("POST", f"/v1/jobs/{service}/update", {"job": broken})

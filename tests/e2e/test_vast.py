@@ -247,6 +247,7 @@ def test_a_job_ends_well_despite_a_lost_bid_a_lost_reply_and_machines_that_retur
         wait_for(lambda: twin["id"] not in cloud.api.rentals, "the duplicate to be destroyed")
         assert len(deployment.status(job)["attempts"]) == 1
 
+        deployment.wait_logged(job, "attempt 1 starts")
         cloud.set_fault("delete_fails")
         cloud.api.outbid(unanswered)
         deployment.wait_checkpoint(job, attempt=2)

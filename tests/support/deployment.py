@@ -194,6 +194,12 @@ class Deployment:
 
         return self.wait_until(job, committed, f"attempt {attempt} committed a checkpoint")
 
+    def wait_logged(self, job, text, times=1):
+        """Logs reach the bucket later than reports, and a machine that dies loses the rest."""
+        wait_for(
+            lambda: self.logs(job).count(text) >= times, lambda: f"{text!r} in: {self.logs(job)}"
+        )
+
     def wait_ended(self, job, state="succeeded", timeout_s=120):
         """Until it is in that state, with no machine left."""
 

@@ -34,6 +34,7 @@ def test_the_pytorch_example_evicted_three_times_ends_bit_identical(tmp_path):
         job = deployment.submit_file(EXAMPLES / "pytorch/job.yaml", **ENVS)
         for attempt, notice_s in enumerate([60, 0, 60], start=1):
             deployment.wait_checkpoint(job, attempt)
+            deployment.wait_logged(job, "starting at step", times=attempt)
             deployment.evict(job, notice_s)
         weights = final_weights(deployment, job)
         steps = starts(deployment, job, r"starting at step (\d+)")
@@ -49,6 +50,7 @@ def test_two_nodes_lose_one_with_notice_and_one_without_and_end_bit_identical(tm
         deployment.wait_checkpoint(job, 1)
         deployment.evict(job, notice_s=60, node=1)
         deployment.wait_checkpoint(job, 2)
+        deployment.wait_logged(job, "rank 0 of 2 starting", times=2)
         deployment.evict(job, notice_s=0, node=0)
         weights = final_weights(deployment, job)
         first, second = (
