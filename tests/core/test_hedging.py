@@ -132,6 +132,19 @@ def test_a_target_that_one_outage_would_break_gets_cover_for_any_one_zone():
     assert len(planned.add) == 5
 
 
+@pytest.mark.parametrize(("started", "waiting"), ["ab", "ba"])
+def test_of_two_spot_machines_that_pay_only_together_the_first_waits_for_the_other(
+    started, waiting
+):
+    target = Target(replicas=2, on_demand_base=1, availability=0.9999)
+    steady = [ready("a1", market="on-demand"), ready("b1", market="on-demand")]
+    replicas = [*steady, booting(f"{started}2"), refused("x", waiting)]
+    planned = plan(target, replicas, ABC[:2], owed_s=HOUR)
+    assert (planned.add, planned.release) == ((), ())
+    dry = plan(target, replicas, ABC[:2], refusing(waiting), owed_s=HOUR)
+    assert dry.release == (f"{started}2",)
+
+
 def test_with_one_zone_such_a_target_costs_no_more_than_on_demand():
     planned = plan(Target(replicas=3, availability=0.9999), offers=ABC[:1])
     assert [place.market for place in planned.add] == ["on-demand"] * 3

@@ -44,16 +44,17 @@ def plan(
     layout = layouts.best(situation)
     places = _places(layout, usable)
     kept = {slot.replica.id for slot in layout.slots if slot.replica}
+    queued = {r.id for r in replicas if zones.is_only_sign(r, pool_stats, now)}
     if refusing := [site for site in usable if site.market == "spot" and site.refusing]:
         wish = layouts.best(situation._replace(open=usable))
         places += _places(wish, refusing)
-        # A zone with room for only some of them would otherwise be tried and left for ever.
-        kept |= {s.replica.id for s in wish.slots if s.replica and s.site in refusing}
+        # A zone with room for only some of them would otherwise be tried and left for ever. So
+        # would two machines that pay only together, while each in turn waits in a queue.
+        kept |= {s.replica.id for s in wish.slots if s.replica and (queued or s.site in refusing)}
 
     add, redirect, unwanted = _match(places, [r for r in replicas if not r.has_machine])
     if sum(slot.site.market != "spot" for slot in layout.slots) > target.on_demand_base:
-        evidence = {r.id for r in replicas if zones.is_only_sign(r, pool_stats, now)}
-        unwanted = [name for name in unwanted if name not in evidence]
+        unwanted = [name for name in unwanted if name not in queued]
     surplus = _surplus(target, layout, kept, [r for r in replicas if r.has_machine])
     return Plan(
         add=add,
