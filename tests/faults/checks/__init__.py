@@ -73,6 +73,7 @@ class Checks:
         if before:
             self._outcomes.changed(before.job, job)
             self._machines.changed(before.job, job)
+            self._pages.changed(before.job, job)
         else:
             self._outcomes.born(job)
         self._deadlines.recorded(before and before.job, job)

@@ -10,6 +10,7 @@ from tests.faults.timeline import Violation
 from tests.faults.troubles import CONTROLLER, PAGES
 
 BUCKET_PAGED_WITHIN_S = 300
+SENT_WITHIN_S = 60  # of being due
 
 
 class Wrong(NamedTuple):
@@ -38,6 +39,11 @@ class OnCall(Target):
 class Pages:
     def __init__(self, world, records):
         self._world, self._records = world, records
+        self._in_line_until = {}  # by job: when it last had no room at all under the limits
+
+    def changed(self, before, job):
+        if before.lacks_room and not any(before.permit.room):
+            self._in_line_until[job.id] = self._world.timeline.now
 
     @contextmanager
     def expecting(self):
@@ -46,8 +52,16 @@ class Pages:
         yield
         launched = {vm.job for name, vm in self._world.cloud.vms.items() if name not in vms}
         for wrong in sorted(before & self._wrongs()):
-            if not (wrong.kind == "no_capacity" and wrong.subject in launched):
-                self._demand(wrong)
+            if wrong.kind == "no_capacity" and (
+                wrong.subject in launched or self._has_just_left_the_line(wrong.subject)
+            ):
+                continue
+            self._demand(wrong)
+
+    def _has_just_left_the_line(self, job):
+        """Its wait for capacity starts when it gets room."""
+        waited_s = self._world.timeline.now - self._in_line_until.get(job, -math.inf)
+        return waited_s < self._records[job].job.spec.page_after_s + SENT_WITHIN_S
 
     def bucket_is_out(self):
         """If it stays so, and nothing else hinders the controller or its pages, that is paged."""

@@ -132,8 +132,9 @@ class Replicas:
             return f"replicas not restored: {counts['replicas']} serve, of {wanted}"
         if self.stored.update or codes != {self.code()}:
             return f"update unfinished: replicas run {sorted(codes)}, and {self.stored.update}"
-        if promised and codes != {promised} and not (is_bad(promised) or may_have_failed):
-            return f"update lost: {promised} was acknowledged, and replicas run {sorted(codes)}"
+        may_have_failed = may_have_failed or any(map(is_bad, promised))
+        if promised and not codes.issubset(promised) and not may_have_failed:
+            return f"update lost: {promised[-1]} was acknowledged, and replicas run {sorted(codes)}"
         is_plain = terms.availability == NO_SPARES
         if len(running) > (wanted if is_plain else 2 * wanted):
             return f"leaked: {wanted} replica(s) are wanted, and there are {_names(running)}"

@@ -25,7 +25,9 @@ class Owner(Operator):
         self._acts = world.bias.acts or self._random.choice(mixes)
         self.load = 0  # requests in flight
         self.has_cancelled = False
-        self.promised = None  # the code of the last update, if that was acknowledged
+        # If the last update was acknowledged: its code, and that of any under way as it began.
+        self.promised = []
+        self._under_way = []
         self.sizes = []  # every `service` that it has asked for
 
     def schedule(self, duration_s):
@@ -69,12 +71,18 @@ class Owner(Operator):
         return self.sizes[-1]
 
     def _update(self, context, target, changed):
-        self.promised = None
+        self.promised = []
         data = self.files[NAME] = self.files[NAME] | changed
         self._timeline.say("operator", f"to {changed}")
-        changes.update_code(context, target, NewFile(JobFile.model_validate(data), {}, NO_UPLOADS))
+        self._under_way.append(code := data["envs"]["CODE"])
+        in_any_order = list(self._under_way)
+        try:
+            new = NewFile(JobFile.model_validate(data), {}, NO_UPLOADS)
+            changes.update_code(context, target, new)
+        finally:
+            self._under_way.remove(code)
         if data is self.files[NAME]:
-            self.promised = data["envs"]["CODE"]
+            self.promised = in_any_order
 
     def _update_code(self, context, target):
         self._update(context, target, {"envs": {"CODE": next(self._codes)}})
