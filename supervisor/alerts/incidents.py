@@ -143,24 +143,33 @@ def is_live(alert: Alert) -> bool:
 
 
 def handed_over(
-    unsaved: Iterable[Alert], stored: Iterable[Alert], maybe_sent: Container[str] = ()
+    unsaved: Iterable[Alert], stored: Collection[Alert], maybe_sent: Container[str] = ()
 ) -> list[Alert]:
     """Those that a target has heard of, each as a new incident that still has to be resolved.
 
     The next leader may have resolved the same one already, before our own message arrived, or
     after it. So ours is resolved too, and a cause that still stands opens a new alert.
     """
-    resolved_at = {alert.id: alert.resolved_at for alert in stored}
     return [
         replace(
             alert,
             id=hashlib.sha256(alert.id.encode()).hexdigest()[:20],
-            resolved_at=alert.resolved_at or resolved_at.get(alert.id),
+            resolved_at=alert.resolved_at or _closed_at(alert, stored),
             deliveries={name: Delivery(firing=d.firing) for name, d in alert.deliveries.items()},
         )
         for alert in unsaved
         if alert.id in maybe_sent or any(d.firing == "sent" for d in alert.deliveries.values())
     ]
+
+
+def _closed_at(alert: Alert, stored: Iterable[Alert]) -> float | None:
+    """A target knows an incident by its key, so another leader's twin of it closes it too."""
+    twins = (
+        other
+        for other in stored
+        if other.id == alert.id or (other.key == alert.key and not _ended_before(other, alert))
+    )
+    return max(filter(None, (twin.resolved_at for twin in twins)), default=None)
 
 
 def merged(stored: Iterable[Alert], unsaved: Iterable[Alert]) -> dict[str, Alert]:

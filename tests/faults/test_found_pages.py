@@ -125,6 +125,21 @@ def test_nor_does_a_page_that_another_leader_has_resolved_stand_for_the_next():
     assert target.heard[-1] == ("firing", "drought")
 
 
+def test_nor_does_one_whose_twin_another_leader_has_resolved():
+    target = FakeTarget()
+    old = Leader(target)
+    old.bucket.down = True
+    old.run([condition()], for_s=20)
+    old.pager.step_down()
+    old.bucket.down = False
+    new = Leader(target, bucket=old.bucket, now=old.now)
+    new.run([condition()], for_s=5)
+    new.run([], for_s=5)
+    old.pager.hand_over()
+    new.run([condition()], for_s=REREAD_EVERY_S + 5)
+    assert target.heard[-1] == ("firing", "drought")
+
+
 def test_nor_does_its_resolve_come_after_the_page_of_one_that_is_earlier_in_the_ledger():
     target = FakeTarget()
     leader = Leader(target)
