@@ -122,6 +122,18 @@ def test_a_retiring_base_replica_waits_for_an_on_demand_one():
     assert plan(target, [old, replace(new, state="ready")]).release == ("a1",)
 
 
+def test_an_old_replica_goes_before_the_one_that_has_passed_an_updates_trial():
+    old = {"market": "on-demand", "outdated": True}
+    replicas = [ready("a1", retiring=True, **old), ready("a2", **old)]
+    tried = ready("a3", BOOT_S, market="on-demand")
+    assert plan(Target(replicas=2, on_demand_base=1), [*replicas, tried]).release == ("a2",)
+
+
+def test_cover_gives_way_to_spot_in_the_only_zone_even_if_that_saves_little():
+    replicas = [ready("a1"), ready("a2", market="on-demand")]
+    assert firsts(plan(Target(replicas=2), replicas, [offer("a", spot_price=2.5)])) == ["a"]
+
+
 def test_scaling_down_takes_from_the_fullest_zone():
     assert plan(replicas=map(ready, ["a1", "a2", "b1", "c1"])).release == ("a2",)
 

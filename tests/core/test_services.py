@@ -236,6 +236,14 @@ def test_an_update_of_the_number_alone_keeps_the_replicas():
     assert (len(world.launches), len(world.ready), world.status.version) == (3, 3, 2)
 
 
+def test_so_does_one_that_comes_while_no_replica_is_ready():
+    world = ServiceWorld(1).settle()
+    world.kill(world.ready[0])
+    world.update(least=2, most=2, code_version=1)
+    world.wait(HOUR)
+    assert (len(world.launches), len(world.ready), world.status.version) == (3, 2, 2)
+
+
 def test_no_pool_over_max_hourly_cost_is_used_even_as_cover():
     world = ServiceWorld(1, max_hourly_cost=2).settle()
     world.empty = set("abc")

@@ -33,7 +33,7 @@ def plan(
     if target.availability is not None:
         account = downtime.note(account, ready, target.replicas, target.availability, now)
     sites = zones.survey(replicas, offers, pool_stats, now)
-    staying = sorted((r for r in replicas if r.has_machine and r.stays), key=_age)
+    staying = sorted((r for r in replicas if r.has_machine and r.stays), key=_seniority)
     held = [Slot(_site_of(replica, sites), replica) for replica in staying]
     usable = _usable(list(sites.values()))
     answering = [site for site in usable if site.market != "spot" or not site.refusing]
@@ -66,8 +66,9 @@ def plan(
     )
 
 
-def _age(replica: Replica) -> tuple[bool, float, str]:
-    return replica.state != "ready", replica.since, replica.id
+def _seniority(replica: Replica) -> tuple[bool, bool, float, str]:
+    """The lowest is most worth keeping. An update starts over if its only replica is let go."""
+    return replica.state != "ready", replica.outdated, replica.since, replica.id
 
 
 def _site_of(replica: Replica, sites: Mapping[tuple[str, Market], Site]) -> Site:
@@ -117,7 +118,7 @@ def _match(
     places: list[Place], asking: list[Replica]
 ) -> tuple[tuple[Place, ...], dict[str, Place], list[str]]:
     """Replicas that are asking already are used first, and as they are if that will do."""
-    unused = sorted(asking, key=_age)
+    unused = sorted(asking, key=_seniority)
     unmatched = []
     for place in places:
         same = (r for r in unused if r.stays and r.market == place.market)

@@ -116,7 +116,10 @@ def _candidates(situation: Situation) -> Iterator[Layout]:
     plain = _fill(situation, 0, wanted)
     yield plain
     if plain.crowding:
-        yield _fill(situation, 0, plain.uncrowded)
+        spread = _fill(situation, 0, plain.uncrowded)
+        # Crowding is a reason to move to another zone's spot, and none to stay on on-demand.
+        if spread.on_spot.total() == plain.on_spot.total():
+            yield spread
     affordable = plain.risk / situation.spot_price  # spares, if they took all the risk away
     if affordable <= 1:
         return

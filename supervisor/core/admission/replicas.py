@@ -38,6 +38,7 @@ class Replica(Struct, frozen=True, kw_only=True):
     since: float  # when its machine was launched; until then, when it was added
     ready_at: float | None = None  # the first time
     leaves_at: float | None = None  # by its eviction notice
+    outdated: bool = False  # it does not run the newest version's code
     retiring: bool = False  # to be replaced, and released only when its replacement is ready
 
     @property

@@ -6,7 +6,7 @@ then the newest again, so the same steps take back whatever the update had repla
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -23,11 +23,12 @@ class Fleet(NamedTuple):
 
     new: list[Replica]
     old: list[Replica]
+    has_new_code: bool  # an update is under way, and changes more than the number of replicas
 
     @classmethod
-    def of(cls, replicas: Sequence[Replica], versions: Mapping[str, int], newest: int) -> "Fleet":
-        new = [replica for replica in replicas if versions[replica.id] == newest]
-        return cls(new, [replica for replica in replicas if versions[replica.id] != newest])
+    def of(cls, replicas: Sequence[Replica], has_new_code: bool) -> "Fleet":
+        new = [replica for replica in replicas if not replica.outdated]
+        return cls(new, [replica for replica in replicas if replica.outdated], has_new_code)
 
 
 def _batch(service: Service) -> int:
@@ -43,9 +44,9 @@ def _is_starting(fleet: Fleet) -> bool:
     return any(r.state in ("asking", "booting") and r.stays for r in fleet.new)
 
 
-def is_on_trial(service: Service, fleet: Fleet) -> bool:
+def is_on_trial(fleet: Fleet) -> bool:
     """The new version has yet to show that it works, so the service does not count on it."""
-    return service.update is not None and not _ready(fleet.new)
+    return fleet.has_new_code and not _ready(fleet.new)
 
 
 def count_failure(service: Service, now: float) -> Service:
@@ -68,14 +69,14 @@ def note_wait(service: Service, fleet: Fleet, now: float) -> Service:
     if (update := service.update) is None:
         return service
     since = now if update.waiting_since is None else min(update.waiting_since, now)
-    needs_machine = service.retiring or is_on_trial(service, fleet)
+    needs_machine = service.retiring or is_on_trial(fleet)
     is_waiting = needs_machine and not any(r.state == "booting" for r in fleet.new)
     return replace(service, update=replace(update, waiting_since=since if is_waiting else None))
 
 
 def advance(service: Service, fleet: Fleet) -> Service:
     """Ends an update that is complete, or picks the next old replicas when the last have gone."""
-    if not fleet.old or is_on_trial(service, fleet):
+    if not fleet.old or is_on_trial(fleet):
         if service.update and len(_ready(fleet.new)) >= service.wanted:
             service = replace(service, version=service.update.version, update=None)
         return replace(service, retiring=())

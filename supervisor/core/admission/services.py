@@ -143,7 +143,10 @@ class _Step:
 
     @property
     def _fleet(self) -> rollout.Fleet:
-        return rollout.Fleet.of(self._replicas, self._versions, self._terms.code_version)
+        newest = self._terms.code_version
+        replicas = [replace(r, outdated=self._versions[r.id] != newest) for r in self._replicas]
+        in_use = self._around.versions[self.service.version].terms.code_version
+        return rollout.Fleet.of(replicas, has_new_code=newest != in_use)
 
     def _wake(self, *moments: float) -> None:
         self.wake_at += [moment for moment in moments if self._now < moment < math.inf]
@@ -214,9 +217,9 @@ class _Step:
             # Spares would take the room that the limits leave for an update.
             availability=None if service.update and self._around.limits else terms.availability,
         )
-        replicas = [replace(r, retiring=r.id in service.retiring) for r in self._replicas]
+        replicas = [replace(r, retiring=r.id in service.retiring) for r in fleet.old + fleet.new]
         wanted: list[tuple[Place, Terms]] = []
-        if rollout.is_on_trial(service, fleet):
+        if rollout.is_on_trial(fleet):
             trial = Target(replicas=1, on_demand_base=min(terms.on_demand_base, 1))
             wanted = [(place, terms) for place in self._plan(trial, fleet.new, terms).add]
             replicas, terms = fleet.old, self._around.versions[service.version].terms
