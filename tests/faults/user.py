@@ -49,6 +49,7 @@ class Operator:
         if self._changes:
             self._acts = [*self._acts, *CHANGES]
         self._codes = map(str, itertools.count(1))
+        self.unanswered = 0  # requests that a daemon is still working on
 
     def schedule(self, duration_s):
         random = self._random
@@ -154,11 +155,14 @@ class Operator:
         daemon = self._random.choice(daemons)
 
         def ask():
+            self.unanswered += 1
             try:
                 request(daemon.context)
                 self._timeline.say("operator", f"{daemon.name}: done")
             except RequestError as error:
                 self._timeline.say("operator", f"{daemon.name}: {error}")
+            finally:
+                self.unanswered -= 1
 
         if not daemon.do(ask):
             self._timeline.say("operator", f"{daemon.name}: no answer")

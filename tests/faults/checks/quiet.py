@@ -7,6 +7,7 @@ from tests.faults.timeline import Violation
 from workers.storage import protocol
 
 IDLE_TURNS = 60  # in a row for one job, once there are no faults to excuse them
+TURNS_A_PROBE = 2  # for each other job that waits for the pool: as it falls due, and at its answer
 RECORD_WRITES = 3000
 LAUNCH_CALLS = 1500
 ATTEMPTS_A_MINUTE = 8
@@ -27,6 +28,7 @@ class Quiet:
     def launching(self, job):
         """A probe is work, though it writes no record."""
         self._idle_turns[job] = 0
+        self._idle_turns -= Counter(dict.fromkeys(self._idle_turns, TURNS_A_PROBE))
         if self._world.checks.launch_calls > LAUNCH_CALLS:
             raise Violation(f"spinning: {job} keeps calling the cloud")
 

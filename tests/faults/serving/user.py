@@ -36,10 +36,12 @@ class Owner(Operator):
             self._timeline.after(self._random.uniform(0, duration_s), self.act)
 
     def _submit_until_it_exists(self):
-        if not self._world.checks.records:
+        if self._world.checks.records:
+            return
+        if not self.unanswered:  # a submit that hangs may still make a service
             self.files.clear()
             self.submit()
-            self._timeline.after(600, self._submit_until_it_exists)
+        self._timeline.after(600, self._submit_until_it_exists)
 
     def act(self):
         if self._world.checks.records and self._world.faults.active:
