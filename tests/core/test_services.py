@@ -270,6 +270,16 @@ def test_a_service_ends_within_its_budget_and_not_long_before(budget):
     assert was_warned or budget < 1
 
 
+def test_one_spent_allowance_does_not_end_a_service_whose_other_replica_has_yet_to_start():
+    world = ServiceWorld(2, budget=2, max_hourly_cost=2).settle()
+    waiting = world.ready[0]
+    world.empty = set("abc")
+    world.kill(waiting)
+    world.wait(2 * HOUR)
+    assert (world.machines, world.spent < 1.5) == ([], True)
+    assert not any(job.outcome for job in world.members)
+
+
 def test_a_member_that_has_not_heard_its_ruling_holds_up_no_other():
     world = ServiceWorld(2).settle()
     deaf, other = world.ready

@@ -306,8 +306,8 @@ class _Step:
         deal = service_money.deal(budget, list(self._members.values()), prices, entering, self._now)
         left = budget - deal.spent
         is_low = deal.spent >= WARN_AT * budget
-        # While others run and much is left, one replica's spent allowance is only its own end.
-        is_last = is_low or not any(replica.has_machine for replica in self._replicas)
+        # While others go on and much is left, one replica's spent allowance is only its own end.
+        is_last = is_low or not self._replicas
         is_over = self._has_run_out and is_last and deal.lasts_s <= service_money.LAST_STRETCH_S
         if left <= 0 or is_over:
             return False
