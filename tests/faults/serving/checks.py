@@ -75,7 +75,9 @@ class Replicas:
     def stopped_serving(self, vm, was_told):
         """A replica is let go only while enough others serve, as far as the daemon can know."""
         world, now = self._world, self._world.timeline.now
-        if not was_told or vm.troubled or vm.evicted:
+        instance = self._records[vm.job].job.instance(vm.instance)
+        is_drill_over = instance and instance.dies_at and instance.dies_at <= now
+        if not was_told or vm.troubled or vm.evicted or is_drill_over:
             self._losses.append((now, vm.instance))
             return
         if world.operator.has_cancelled or self.may_lack_money() or self._has_unheard_losses():
@@ -218,5 +220,5 @@ class ServicePages(Pages):
         may_not_know = world.troubles.spans(world.cloud.vms, now - 2 * PAGE_AFTER_S, now)
         if since and status and not may_not_know:
             bearer = next(job for job in live if job.service is status)
-            wrongs.add(Wrong("replicas_short", bearer.id, str(since)))
+            wrongs.add(Wrong("replicas_short", bearer.spec.group, str(since)))
         return wrongs
