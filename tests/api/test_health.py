@@ -69,6 +69,7 @@ def problems(daemon):
         pytest.param("bucket is gone", marks=pytest.mark.system),
     ],
 )
+@pytest.mark.system
 def test_an_outage_fails_readyz_and_stops_the_ping_but_asks_for_no_restart(
     tmp_path, redis_server, systemd, outage
 ):

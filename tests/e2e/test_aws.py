@@ -29,6 +29,7 @@ def as_pool(ranked):
     return Pool("aws", "us-east-1", zone, instance_type)
 
 
+@pytest.mark.system
 def test_a_job_is_refused_evicted_killed_and_starved_on_aws_and_finishes(tmp_path):
     with WebhookReceiver() as pager:
         alerts = [{"type": "webhook", "url": pager.url}]

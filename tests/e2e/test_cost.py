@@ -17,6 +17,7 @@ def moment(text):
     return datetime.fromisoformat(text).timestamp()
 
 
+@pytest.mark.system
 def test_a_job_falls_back_to_on_demand_and_returns_to_spot_without_losing_a_step(tmp_path):
     with Deployment(tmp_path, providers=local_pools(0), timing={"return_after": "1s"}) as fleet:
         job = fleet.submit_counter(policy={"on_demand_after": "1s"})

@@ -17,6 +17,8 @@ from tests.support.clouds import aws, azure, gcp
 from tests.support.deployment import SUPERVISORCTL, Deployment, local_pools
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.system
+
 SCOPED = {"access_key_id": "SCOPEDKEY", "secret_access_key": "scoped-secret"}
 NO_AZURE_IMAGE = {
     "code": "PlatformImageNotFound",
@@ -141,7 +143,6 @@ def test_a_closed_terminal_leaves_no_local_machine(tmp_path):
     assert machines.stdout == b""
 
 
-@pytest.mark.system
 def test_the_trial_passes_on_each_cloud_within_the_machines_rights(tmp_path):
     with three_clouds(tmp_path, run_guests=True) as (deployment, clouds, s3):
         done = deployment().ctl("doctor", "--launch", "--yes", "--json", check=False)
@@ -158,7 +159,6 @@ def test_the_trial_passes_on_each_cloud_within_the_machines_rights(tmp_path):
         assert {call.key.partition("/")[0] for call in by_machines if call.key} == {"jobs"}
 
 
-@pytest.mark.system
 @pytest.mark.timeout(480)
 @pytest.mark.parametrize(
     ("fault", "causes", "fix"),
@@ -201,7 +201,6 @@ def test_a_refused_launch_names_its_cause_and_the_fix(tmp_path, fault, causes, f
         assert s3.bucket().list("") == []
 
 
-@pytest.mark.system
 def test_ctrl_c_removes_the_machines_and_the_objects(tmp_path):
     with three_clouds(tmp_path, run_guests=False) as (deployment, clouds, s3):
         with start_doctor(deployment()) as doctor:
@@ -218,7 +217,6 @@ def test_ctrl_c_removes_the_machines_and_the_objects(tmp_path):
         assert not [call for call in clouds["aws"].api.calls if call.action == "ReceiveMessage"]
 
 
-@pytest.mark.system
 def test_a_trial_and_the_deployments_daemon_leave_each_other_alone(tmp_path):
     from tests.support.clouds.on_aws import on_aws
 

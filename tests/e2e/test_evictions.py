@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.support.deployment import POOL_A, POOL_B, Deployment, local_pools
 from tests.support.waiting import wait_for
 from tests.support.webhook_receiver import WebhookReceiver
@@ -49,6 +51,7 @@ def test_a_death_without_notice_resumes_from_the_last_periodic_checkpoint(tmp_pa
         assert int(resumed) >= int(committed.removeprefix("step-"))
 
 
+@pytest.mark.system
 def test_a_drill_moves_the_job_off_the_cheapest_pool_though_it_has_room(tmp_path):
     with Deployment(tmp_path) as deployment:
         job = deployment.submit_counter()
@@ -61,6 +64,7 @@ def test_a_drill_moves_the_job_off_the_cheapest_pool_though_it_has_room(tmp_path
         assert [pool["evictions"] for pool in deployment.get("/v1/pools")] == [0, 0]
 
 
+@pytest.mark.system
 def test_one_drought_is_one_page_and_one_resolve_across_a_restart(tmp_path):
     with WebhookReceiver() as pager:
         alerts = [{"type": "webhook", "url": pager.url}]

@@ -2,7 +2,11 @@
 
 import re
 
+import pytest
+
 from tests.support.deployment import COUNTER, POOL_A, Deployment
+
+pytestmark = pytest.mark.system
 
 
 def starts(deployment, job, attempt):

@@ -11,6 +11,8 @@ from supervisor.files.job import load_job
 from tests.support.deployment import POOL_A, POOL_B, Deployment
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.system
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "batch-inference" / "job.yaml"
 
 
@@ -42,7 +44,6 @@ def test_members_take_turns_spread_over_pools_and_never_run_twice(tmp_path):
         assert sorted((tmp_path / "ran").read_text().split()) == ["a", "b", "c", "c", "d"]
 
 
-@pytest.mark.system
 def test_a_group_stops_within_its_shared_budget_and_goes_on_when_it_is_raised(tmp_path):
     """A fifth of the time is kept for stopping, which must be enough for a busy machine too."""
     pools = [{"zone": "a", "instance_type": "dear", "spot_price": 3600}]
@@ -81,7 +82,6 @@ def test_batch_inference_evicted_mid_shard_gives_each_item_once(tmp_path):
         assert sorted(json.loads(line)["item"] for line in lines) == list(range(3000))
 
 
-@pytest.mark.system
 @pytest.mark.parametrize("mishap", ["cancel", "kill"])
 def test_an_array_whose_submit_is_disturbed_half_way_ends_up_whole(tmp_path, mishap):
     size = 2000
@@ -101,7 +101,6 @@ def test_an_array_whose_submit_is_disturbed_half_way_ends_up_whole(tmp_path, mis
         assert deployment.local_machines(gone=True) == []
 
 
-@pytest.mark.system
 @pytest.mark.timeout(900)
 def test_a_hundred_members_with_fifteen_evictions_give_a_hundred_right_results(tmp_path):
     # Every seventh member waits, saved half-way, to be evicted.

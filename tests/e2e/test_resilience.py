@@ -13,6 +13,8 @@ from tests.support.stand_ins import all_jobs, job_counts, stand_in_daemon
 from tests.support.waiting import wait_for
 from tests.support.webhook_receiver import WebhookReceiver
 
+pytestmark = pytest.mark.system
+
 NOTICE_S = 120
 
 
@@ -50,7 +52,6 @@ def assert_all_finish_once(daemon, cloud, jobs, machines_each):
     assert {job: len(cloud.launches[job]) for job in jobs} == dict.fromkeys(jobs, machines_each)
 
 
-@pytest.mark.system
 def test_two_hundred_jobs_in_mixed_states_all_continue_after_a_kill_and_none_runs_twice(
     tmp_path, cloud
 ):
@@ -138,7 +139,6 @@ def test_an_emptied_redis_is_rebuilt_with_jobs_costs_and_alerts_and_nobody_is_pa
     assert [message["type"] for message in pager.messages] == ["alert.firing", "alert.resolved"]
 
 
-@pytest.mark.system
 @pytest.mark.parametrize("victim", ["leader", "follower"])
 def test_two_daemons_share_the_work_and_either_may_die(tmp_path, cloud, redis_server, victim):
     with (
@@ -157,7 +157,6 @@ def test_two_daemons_share_the_work_and_either_may_die(tmp_path, cloud, redis_se
         assert_all_finish_once(survivor, cloud, jobs, machines_each=2)
 
 
-@pytest.mark.system
 @pytest.mark.parametrize("outage", ["restart", "stall", "older copy"])
 def test_evictions_during_a_redis_outage_are_met_when_it_ends(
     tmp_path, cloud, redis_server, outage
@@ -181,7 +180,6 @@ def test_evictions_during_a_redis_outage_are_met_when_it_ends(
         assert_all_finish_once(daemon, cloud, jobs, machines_each=2)
 
 
-@pytest.mark.system
 def test_a_sentinel_failover_loses_no_job_though_the_replica_lacks_it(tmp_path, cloud):
     with (
         SentinelGroup(tmp_path / "redis") as redis,
@@ -199,7 +197,6 @@ def test_a_sentinel_failover_loses_no_job_though_the_replica_lacks_it(tmp_path, 
         assert_all_finish_once(daemon, cloud, jobs, machines_each=2)
 
 
-@pytest.mark.system
 def test_a_private_redis_that_dies_is_started_again_and_never_outlives_its_daemon(tmp_path, cloud):
     def private_redis():
         for child in psutil.Process(daemon.process.pid).children():

@@ -15,6 +15,8 @@ from tests.support.stand_ins import all_jobs, job_counts, stand_in_daemon
 from tests.support.waiting import wait_for
 from workers.storage.bucket import Bucket
 
+pytestmark = pytest.mark.system
+
 BRIEFLY = {"keep_history": "1s"}
 
 
@@ -67,7 +69,6 @@ def test_a_retired_job_leaves_redis_yet_opens_by_id_and_is_still_in_the_total(
         assert total_cost(daemon) == pytest.approx(before["cost"])
 
 
-@pytest.mark.system
 def test_a_group_retires_whole_comes_back_whole_and_is_counted_once(tmp_path):
     with (
         StandInCloud(tmp_path, tmp_path / "bucket") as cloud,
@@ -94,7 +95,6 @@ def test_a_group_retires_whole_comes_back_whole_and_is_counted_once(tmp_path):
         assert [kind for kind in kinds if kind in milestones] == milestones
 
 
-@pytest.mark.system
 def test_code_is_kept_until_the_last_job_that_needs_it_is_removed(tmp_path):
     def folder_with(text):
         (tmp_path / text).mkdir()
@@ -129,7 +129,6 @@ def test_code_is_kept_until_the_last_job_that_needs_it_is_removed(tmp_path):
         wait_for_archives(0)
 
 
-@pytest.mark.system
 def test_redis_holds_no_more_keys_after_many_jobs_than_after_one(tmp_path, redis_server):
     def run_and_count_keys(jobs):
         cloud.finishing |= {daemon.submit(run="true") for _ in range(jobs)}

@@ -10,6 +10,8 @@ from tests.support.stand_in_cloud import StandInCloud
 from tests.support.stand_ins import job_counts, stand_in_daemon
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.system
+
 WORKERS = 2
 API_THREADS = 40
 

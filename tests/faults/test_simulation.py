@@ -50,6 +50,7 @@ def test_a_seed_replays_alike_in_another_process():
 
 
 @pytest.mark.parametrize("bug", BUGS)
+@pytest.mark.system
 def test_a_planted_bug_is_caught(bug, monkeypatch):
     plant, promise, bias = BUGS[bug]
     plant(monkeypatch.setattr)
