@@ -24,13 +24,18 @@ def owed_its_resolve(alert):
     )
 
 
-def test_a_page_sent_from_memory_is_resolved_by_the_next_leader():
-    target = FakeTarget()
+def deposed_after_paging_from_memory(target):
     old = Leader(target)
     old.bucket.down = True
     old.run([condition()], for_s=20)
     old.pager.step_down()
     old.bucket.down = False
+    return old
+
+
+def test_a_page_sent_from_memory_is_resolved_by_the_next_leader():
+    target = FakeTarget()
+    old = deposed_after_paging_from_memory(target)
     new = Leader(target, bucket=old.bucket, now=old.now)
     old.pager.hand_over()
     new.run([], for_s=REREAD_EVERY_S + 5)
@@ -95,11 +100,8 @@ def test_an_old_incident_that_is_handed_over_late_does_not_end_a_newer_one():
 
 def test_nor_does_its_page_stand_for_that_of_a_newer_one():
     target = FakeTarget()
-    old = Leader(target)
-    old.bucket.down = True
-    old.run([condition()], for_s=20)
-    old.pager.step_down()
-    old.bucket.down, target.error = False, DeliveryError("down")
+    old = deposed_after_paging_from_memory(target)
+    target.error = DeliveryError("down")
     new = Leader(target, bucket=old.bucket, now=old.now)
     new.run([condition()], for_s=5)
     old.pager.hand_over()
@@ -127,11 +129,7 @@ def test_nor_does_a_page_that_another_leader_has_resolved_stand_for_the_next():
 
 def test_nor_does_one_whose_twin_another_leader_has_resolved():
     target = FakeTarget()
-    old = Leader(target)
-    old.bucket.down = True
-    old.run([condition()], for_s=20)
-    old.pager.step_down()
-    old.bucket.down = False
+    old = deposed_after_paging_from_memory(target)
     new = Leader(target, bucket=old.bucket, now=old.now)
     new.run([condition()], for_s=5)
     new.run([], for_s=5)

@@ -87,7 +87,7 @@ def _fill(deployment, workdir):
     dumper = deployment.submit(
         name="dumper", run='echo dump > "$OUTPUT_DIR/dump"; echo dumped; sleep 1000'
     )
-    wait_for(lambda: "dumped" in deployment.logs(dumper), "the dump")
+    deployment.wait_logged(dumper, "dumped")
     deployment.call("POST", f"/v1/jobs/{dumper}/cancel")
     deployment.wait_ended(dumper, "cancelled")
     for job, state in ((finished, "succeeded"), (cancelled, "cancelled"), (group, "succeeded")):
